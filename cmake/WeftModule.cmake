@@ -1,0 +1,39 @@
+# The language level and warnings that all of Weft's own code is built with.
+function(weft_set_build_options target)
+  set_target_properties(${target} PROPERTIES
+    CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+    CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
+    POSITION_INDEPENDENT_CODE ON
+    COMPILE_WARNING_AS_ERROR ${WEFT_WARNINGS_AS_ERRORS})
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wnon-virtual-dtor;-Wfloat-conversion>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--expt-relaxed-constexpr>")
+endfunction()
+
+# weft_add_module(name [USES module] [LIBRARIES ...] [CUDA_LIBRARIES ...])
+#
+# Builds this folder's src/ as the object library weft_<name> and adds it to libweft.a. A module sees its own
+# headers and those of the module that it USES, and no others, which keeps the dependencies one-way.
+# src/cuda/ and src/nccl/ are built with CUDA; src/no_cuda/ stands in for them without it.
+function(weft_add_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "USES" "LIBRARIES;CUDA_LIBRARIES")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/*.cpp src/*.cu)
+  if(WEFT_WITH_CUDA)
+    list(FILTER sources EXCLUDE REGEX "^src/no_cuda/")
+    list(APPEND arg_LIBRARIES ${arg_CUDA_LIBRARIES})
+  else()
+    list(FILTER sources EXCLUDE REGEX "^src/(cuda|nccl)/")
+  endif()
+
+  add_library(weft_${name} OBJECT ${sources})
+  weft_set_build_options(weft_${name})
+  target_include_directories(weft_${name} PUBLIC include src)
+  target_link_libraries(weft_${name} PUBLIC ${arg_LIBRARIES})
+  if(arg_USES)
+    target_link_libraries(weft_${name} PUBLIC weft_${arg_USES})
+  endif()
+
+  target_sources(weft PRIVATE $<TARGET_OBJECTS:weft_${name}>)
+  target_include_directories(weft PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  target_link_libraries(weft PRIVATE ${arg_LIBRARIES})
+endfunction()

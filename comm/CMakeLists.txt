@@ -1,0 +1,1 @@
+weft_add_module(comm USES runtime LIBRARIES MPI::MPI_CXX CUDA_LIBRARIES NCCL::nccl)

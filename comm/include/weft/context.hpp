@@ -1,0 +1,57 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include <weft/device.hpp>
+#include <weft/group.hpp>
+
+namespace weft {
+
+namespace detail {
+class ContextState;
+}
+
+struct ContextOptions {
+    /// By default a GPU if every rank has one, else the CPU.
+    std::optional<DeviceKind> device{};
+    /// Lets several ranks use one GPU, for testing: their traffic then crosses loopback sockets. It sets
+    /// NCCL_HOSTID, NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE in this process, and only if ranks do share.
+    bool share_gpus = false;
+    /// How long one operation may wait for the other ranks before it fails with Timeout.
+    std::chrono::milliseconds timeout = std::chrono::minutes(5);
+};
+
+/// How to find the other ranks without MPI.
+struct Bootstrap {
+    int rank = 0;
+    int size = 1;
+    /// Blocks until `all` holds every rank's `mine`, in rank order. All ranks pass the same number of bytes.
+    std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)> all_gather{};
+};
+
+/// This process's place in a job: its device, and the group of all ranks. Construction is collective.
+class Context {
+public:
+    /// Spans MPI_COMM_WORLD. Starts MPI unless the caller has, and finalises it only in that case.
+    explicit Context(const ContextOptions& options = {});
+    explicit Context(const Bootstrap& bootstrap, const ContextOptions& options = {});
+    explicit Context(std::shared_ptr<detail::ContextState> state);
+    Context(Context&& other) noexcept;
+    Context& operator=(Context&& other) noexcept;
+    ~Context();
+
+    const Device& device() const;
+    const Group& world() const;
+    /// Whether any two ranks use the same GPU. Timings then say nothing of the links between GPUs.
+    bool shares_gpus() const;
+
+private:
+    std::shared_ptr<detail::ContextState> state_;
+};
+
+}  // namespace weft

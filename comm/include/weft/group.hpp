@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include <weft/partition.hpp>
+#include <weft/stream.hpp>
+#include <weft/tensor.hpp>
+
+namespace weft {
+
+namespace detail {
+class GroupState;
+struct PendingState;
+}  // namespace detail
+
+/// Communication in flight. Until a stream has waited on it, the inputs must not change and the outputs must
+/// not be used. It keeps its own staging alive, and when dropped makes the stream that started it wait.
+class [[nodiscard]] Pending {
+public:
+    /// Nothing in flight.
+    Pending();
+    explicit Pending(std::unique_ptr<detail::PendingState> state);
+    Pending(Pending&& other) noexcept;
+    Pending& operator=(Pending&& other) noexcept;
+    ~Pending();
+
+    /// Holds later work on `stream` back until the communication is done. The host does not wait.
+    void wait(Stream& stream);
+
+private:
+    std::unique_ptr<detail::PendingState> state_;
+};
+
+enum class ReduceOp : std::uint8_t { sum, mean, min, max, product };
+
+struct ReduceOptions {
+    ReduceOp op = ReduceOp::sum;
+};
+
+struct GatherOptions {
+    /// Each rank's part of the first axis. By default Partition::balanced.
+    std::optional<Partition> partition{};
+};
+
+struct ReduceScatterOptions {
+    ReduceOp op = ReduceOp::sum;
+    /// Each rank's part of the first axis. By default Partition::balanced.
+    std::optional<Partition> partition{};
+};
+
+/// Ranks that communicate. A handle: copies name the same group.
+///
+/// All ranks make the same calls in the same order. Each starts after the work already queued on `stream`, and
+/// runs on the group's own stream in the order of the calls. The plain form makes `stream` wait for it; the
+/// `_async` form leaves that to the Pending. Tensors live on the stream's device and may have any strides.
+/// Ranks in arguments are ranks of this group.
+class Group {
+public:
+    /// A group of this process alone. It needs no Context and no MPI.
+    static Group alone(const Device& device);
+
+    explicit Group(std::shared_ptr<detail::GroupState> state);
+
+    int rank() const;
+    int size() const;
+    const Device& device() const;
+
+    /// Collective, and waits on the host. Ranks that pass the same `color` form a group, ordered by `key` and
+    /// then by their rank here.
+    Group split(int color, int key = 0) const;
+    /// Collective over this group, and waits on the host. Members get a group in the order of `ranks`.
+    std::optional<Group> subgroup(std::span<const int> ranks) const;
+
+    /// Joins the ranks' parts along the first axis. `part` may be this rank's own rows of `whole`.
+    void all_gather(const TensorView& part, const TensorView& whole, Stream& stream,
+                    const GatherOptions& options = {}) const;
+    Pending all_gather_async(const TensorView& part, const TensorView& whole, Stream& stream,
+                             const GatherOptions& options = {}) const;
+
+    /// Reduces `whole` over the ranks and leaves each its own rows. `part` may be those rows of `whole`.
+    void reduce_scatter(const TensorView& whole, const TensorView& part, Stream& stream,
+                        const ReduceScatterOptions& options = {}) const;
+    Pending reduce_scatter_async(const TensorView& whole, const TensorView& part, Stream& stream,
+                                 const ReduceScatterOptions& options = {}) const;
+
+    /// Reduces over the ranks; all get the same bits. `output` may be the same view as `input`.
+    void all_reduce(const TensorView& input, const TensorView& output, Stream& stream,
+                    const ReduceOptions& options = {}) const;
+    Pending all_reduce_async(const TensorView& input, const TensorView& output, Stream& stream,
+                             const ReduceOptions& options = {}) const;
+
+    /// Overwrites `tensor` with that of `root`.
+    void broadcast(const TensorView& tensor, int root, Stream& stream) const;
+    Pending broadcast_async(const TensorView& tensor, int root, Stream& stream) const;
+
+    /// A send does not finish before its receive starts, and holds back the group's later calls until then. So
+    /// ranks that both send and receive use send_receive.
+    void send(const TensorView& tensor, int to, Stream& stream) const;
+    Pending send_async(const TensorView& tensor, int to, Stream& stream) const;
+    void receive(const TensorView& tensor, int from, Stream& stream) const;
+    Pending receive_async(const TensorView& tensor, int from, Stream& stream) const;
+    void send_receive(const TensorView& outgoing, int to, const TensorView& incoming, int from,
+                      Stream& stream) const;
+    Pending send_receive_async(const TensorView& outgoing, int to, const TensorView& incoming, int from,
+                               Stream& stream) const;
+
+    detail::GroupState& state() const { return *state_; }
+
+    friend bool operator==(const Group&, const Group&) = default;
+
+private:
+    std::shared_ptr<detail::GroupState> state_;
+};
+
+}  // namespace weft

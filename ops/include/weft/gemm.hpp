@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include <weft/activation.hpp>
+#include <weft/row_schedule.hpp>
+#include <weft/stream.hpp>
+#include <weft/tensor.hpp>
+
+namespace weft {
+
+// An epilogue says what becomes of the product p = a b, which is [m, n]. Its tensors are optional unless
+// marked. Vectors may have any compute type (f32, f16 or bf16).
+
+/// d = p + bias + residual, summed in fp32.
+struct LinearEpilogue {
+    TensorView bias{};      ///< [n]
+    TensorView residual{};  ///< [m, n], in any compute type. May be the same view as d.
+    /// Output [m]: the sum of each row of a. With a = dy', that is the bias gradient beside the weight gradient.
+    /// Its bits do not depend on the plan. `accumulate` applies to it as to d.
+    TensorView a_row_sums{};
+};
+
+/// z = p + bias, and d = f(z). When gated, g = a gate_b + gate_bias and d = f(g) * z.
+/// The matrices have the type of a, and z and g are rounded to it before f, whether they are saved or not.
+struct ActivationEpilogue {
+    Activation activation = Activation::gelu_tanh;
+    TensorView bias{};                 ///< [n]
+    TensorView pre_activation{};       ///< Output [m, n]: z.
+    TensorView gate_b{};               ///< [k, n]. Required when gated.
+    TensorView gate_bias{};            ///< [n]
+    TensorView gate_pre_activation{};  ///< Output [m, n]: g.
+};
+
+/// p is the gradient of an activation's output, and d becomes that of z: p * f'(z), or when gated p * f(g).
+/// The matrices have the type of a. d may be the same view as z, and gate_gradient the same as g.
+struct ActivationGradientEpilogue {
+    Activation activation = Activation::gelu_tanh;
+    TensorView pre_activation{};       ///< [m, n]: z. Required.
+    TensorView gate_pre_activation{};  ///< [m, n]: g. Required when gated.
+    TensorView gate_gradient{};        ///< Output [m, n]: p * z * f'(g). Required when gated.
+    TensorView activation_output{};    ///< Output [m, n]: the activation's output, rebuilt.
+    TensorView bias_gradient{};        ///< Output [n]: the column sums of d.
+    TensorView gate_bias_gradient{};   ///< Output [n]: the column sums of gate_gradient.
+    bool accumulate_bias_gradients = false;
+};
+
+using Epilogue = std::variant<LinearEpilogue, ActivationEpilogue, ActivationGradientEpilogue>;
+
+/// How a GPU computes a GEMM. Forcing a path is for tests and benchmarks. The CPU has one path and ignores it.
+enum class GemmPath : std::uint8_t {
+    automatic,          ///< The fastest of the paths below.
+    cublaslt_unfused,   ///< cuBLASLt with at most a bias, then an element-wise kernel.
+    cublaslt_epilogue,  ///< cuBLASLt's own activation epilogues where it has them, else as cublaslt_unfused.
+    hopper,             ///< Weft's own kernel where it applies (see docs/gemm.md), else as cublaslt_unfused.
+};
+
+/// Choices that trade speed against repeatability or precision. Layers pass them on to all their GEMMs.
+struct GemmPolicy {
+    /// Times the candidates when a shape is first met, which waits on the host. Without it, plans follow from
+    /// the shape alone, and results have the same bits from run to run.
+    bool tune = true;
+    bool allow_tf32 = false;  ///< Lets a GPU round f32 operands to 10 bits of mantissa.
+    GemmPath path = GemmPath::automatic;
+};
+
+struct GemmOptions {
+    Epilogue epilogue{};
+    bool accumulate = false;  ///< Adds to d instead of overwriting it. Only with a LinearEpilogue.
+    /// Works through the rows of a and d in this order, each range once it is ready. Borrowed for the call.
+    RowSchedule* schedule = nullptr;
+    GemmPolicy policy{};
+};
+
+/// d [m, n] = epilogue(a [m, k] b [k, n]), with the products summed in fp32.
+///
+/// Any size may be 0, and any strides work: pass w.transposed() for a weight stored [out, in]. a and b share a
+/// compute type; d has that type, or f32 with a LinearEpilogue. No output may overlap another tensor, but for
+/// the cases that the epilogues name.
+void gemm(const TensorView& a, const TensorView& b, const TensorView& d, Stream& stream,
+          const GemmOptions& options = {});
+
+}  // namespace weft

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+
+namespace weft {
+
+class Stream;
+namespace detail {
+class DeviceBackend;
+}
+
+enum class DeviceKind : std::uint8_t { cpu, cuda };
+
+/// Where memory lives. The default is the host.
+struct Location {
+    DeviceKind kind = DeviceKind::cpu;
+    int index = 0;  ///< The CUDA device ordinal; 0 on the host.
+
+    friend constexpr bool operator==(Location, Location) = default;
+};
+
+std::string to_string(Location location);  ///< "cpu" or "cuda:0"
+
+struct DeviceOptions {
+    int rank = -1;  ///< The rank that error messages name, if not negative. A Context sets it.
+};
+
+/// Among work that is ready, a GPU starts that of high-priority streams first. The CPU ignores it.
+enum class Priority : std::uint8_t { normal, high };
+
+struct StreamOptions {
+    Priority priority = Priority::normal;
+};
+
+/// Bytes that Weft holds on a device: tensors, staging and workspaces.
+struct MemoryUsage {
+    std::int64_t in_use = 0;
+    std::int64_t peak = 0;  ///< The most in use at once since the last reset_peak_memory().
+};
+
+/// A handle to the CPU or one GPU. Copies share one memory pool, plan cache and failure state, which live as
+/// long as any handle, stream or buffer of the device. Thread-safe.
+class Device {
+public:
+    static Device cpu(const DeviceOptions& options = {});
+    /// Throws InvalidArgument, with the reason, if this build or this machine has no such GPU.
+    static Device cuda(int index, const DeviceOptions& options = {});
+    /// The number of visible GPUs: 0 without a driver, and in a CPU-only build.
+    static int cuda_count();
+
+    explicit Device(std::shared_ptr<detail::DeviceBackend> backend);
+
+    DeviceKind kind() const { return location().kind; }
+    Location location() const;
+    std::string name() const;
+
+    Stream make_stream() const;
+    Stream make_stream(const StreamOptions& options) const;
+
+    MemoryUsage memory_usage() const;
+    void reset_peak_memory() const;
+
+    /// The first failure of queued work (a timeout, say), or null. Once it is set, waits on the device's
+    /// streams throw it. Check it after replaying a CUDA graph, where there is no call that could throw.
+    std::exception_ptr status() const;
+
+    detail::DeviceBackend& backend() const { return *backend_; }
+
+    friend bool operator==(const Device&, const Device&) = default;
+
+private:
+    std::shared_ptr<detail::DeviceBackend> backend_;
+};
+
+}  // namespace weft

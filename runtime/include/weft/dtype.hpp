@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+namespace weft {
+
+/// Element types. Layers compute in f32, f16 and bf16; the others are for collectives, copies and files.
+enum class DType : std::uint8_t { f32, f16, bf16, f64, i8, u8, i32, i64 };
+
+/// Bytes per element.
+constexpr std::int64_t size_of(DType dtype) {
+    switch (dtype) {
+        case DType::i8:
+        case DType::u8:
+            return 1;
+        case DType::f16:
+        case DType::bf16:
+            return 2;
+        case DType::f32:
+        case DType::i32:
+            return 4;
+        case DType::f64:
+        case DType::i64:
+            return 8;
+    }
+    return 0;
+}
+
+constexpr bool is_floating_point(DType dtype) {
+    return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f64;
+}
+
+/// The enumerator's own spelling: "f32", "bf16" and so on.
+std::string_view to_string(DType dtype);
+
+/// The DType of a built-in C++ type.
+template <class T>
+constexpr DType dtype_of() {
+    using Plain = std::remove_cv_t<T>;
+    if constexpr (std::is_same_v<Plain, float>) {
+        return DType::f32;
+    } else if constexpr (std::is_same_v<Plain, double>) {
+        return DType::f64;
+    } else if constexpr (std::is_same_v<Plain, std::int8_t>) {
+        return DType::i8;
+    } else if constexpr (std::is_same_v<Plain, std::uint8_t>) {
+        return DType::u8;
+    } else if constexpr (std::is_same_v<Plain, std::int32_t>) {
+        return DType::i32;
+    } else {
+        static_assert(std::is_same_v<Plain, std::int64_t>, "this type has no weft::DType");
+        return DType::i64;
+    }
+}
+
+}  // namespace weft

@@ -1,0 +1,40 @@
+#pragma once
+
+// Error checks and scope guards for code that calls CUDA.
+
+#include <cuda_runtime_api.h>
+
+#include <weft/device.hpp>
+
+namespace weft::detail {
+
+/// Throws DeviceError, naming `call` and the rank, unless `status` is success.
+void check_cuda(cudaError_t status, const char* call, const Device& device);
+
+/// Makes a GPU current on this thread, and restores the caller's choice afterwards.
+class CurrentGpu {
+public:
+    explicit CurrentGpu(int index) noexcept;
+    explicit CurrentGpu(const Device& device) noexcept : CurrentGpu(device.location().index) {}
+    CurrentGpu(const CurrentGpu&) = delete;
+    CurrentGpu& operator=(const CurrentGpu&) = delete;
+    ~CurrentGpu();
+
+private:
+    int previous_ = -1;  // Negative if nothing was changed.
+};
+
+/// Lets this thread make calls that a graph capture in progress would otherwise forbid (allocations, queries
+/// of other streams' events), for work that is not part of the graph.
+class OutsideCapture {
+public:
+    OutsideCapture() noexcept { cudaThreadExchangeStreamCaptureMode(&mode_); }
+    OutsideCapture(const OutsideCapture&) = delete;
+    OutsideCapture& operator=(const OutsideCapture&) = delete;
+    ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+private:
+    cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace weft::detail
