@@ -1,1 +1,13 @@
 find_package(CLI11 REQUIRED)
+
+# What the tools share. Linking it gives "common/tool.hpp", the library's public headers and fmt.
+add_library(weft_tools_common STATIC common/flags.cpp common/tool.cpp common/verdict.cpp)
+weft_set_build_options(weft_tools_common)
+target_include_directories(weft_tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(weft_tools_common PUBLIC weft::weft fmt::fmt PRIVATE CLI11::CLI11 MPI::MPI_CXX)
+
+foreach(tool run bench)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${tool}/CMakeLists.txt)
+    add_subdirectory(${tool})
+  endif()
+endforeach()
