@@ -144,7 +144,9 @@ Verdict GuardedTensor::guards_intact(Stream& stream) const {
     std::vector<std::uint8_t> bytes = to_vector<std::uint8_t>(storage_, stream);
     const auto start = static_cast<std::uint8_t*>(data()) - static_cast<std::uint8_t*>(storage_.data());
     if (element_count() > 0) {
-        cover_with_guards(axes() >= 2 && stride(-2) < stride(-1) ? transposed() : *this, 0, &bytes[start]);
+        const TensorView& view = *this;
+        cover_with_guards(axes() >= 2 && stride(-2) < stride(-1) ? view.transposed() : view, 0,
+                          &bytes[start]);
     }
     const auto is_written = [](std::uint8_t byte) { return byte != guard_value; };
     const auto first = std::find_if(bytes.begin(), bytes.end(), is_written);
