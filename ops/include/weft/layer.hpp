@@ -1,0 +1,108 @@
+#pragma once
+
+// What the linear layers and the MLP have in common. docs/layers.md has the shapes.
+//
+// Forward and backward are collective, with the same options and the same gradients wanted on all ranks. They
+// only queue work on their stream. The last axis of an activation holds features, and the others fold into
+// rows, the tokens. Activations share one working type. No output may overlap another tensor, unless a
+// comment says so.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include <weft/parameter.hpp>
+#include <weft/pipeline.hpp>
+
+namespace weft {
+
+namespace detail {
+class LayerState;
+struct SavedState;
+}  // namespace detail
+
+struct ForwardOptions {
+    /// The rows of all ranks together. Only an MLP under sequence parallelism needs it, and only when ranks
+    /// hold unequal numbers of rows. Elsewhere the shapes tell it, and it is checked against them.
+    std::optional<std::int64_t> total_tokens{};
+    /// Whether activations whose features are not split have their first axis split instead, as by
+    /// Partition::balanced. Otherwise every rank holds all of them.
+    bool sequence_parallel = true;
+    Overlap overlap = Overlap::automatic;
+    /// What an MLP keeps for backward besides x. 0: the input and the output of the activation. 1: its input.
+    /// 2: nothing, so backward repeats the first GEMM. A linear layer keeps nothing else at any level.
+    int recompute = 0;
+    bool inference = false;  ///< Saves nothing, and returns an empty Saved.
+    /// Leaves the bias of y for the caller to add. Backward still computes its gradient.
+    bool skip_bias_add = false;
+    /// Added to y, and shaped like it. May be the same view as y. Not for a column-parallel layer.
+    TensorView residual{};
+    GemmPolicy policy{};  ///< Reaches every GEMM.
+};
+
+/// Backward splits the tokens as its forward did.
+struct BackwardOptions {
+    bool accumulate = false;  ///< Adds to the parameters' gradients instead of overwriting them. Not to dx.
+    /// Added to dx, and shaped like it. May be the same view as dx.
+    TensorView residual_gradient{};
+    TensorView x{};                    ///< A recomputed x, to use in place of the one that forward borrowed.
+    std::optional<Overlap> overlap{};  ///< By default forward's.
+    std::optional<GemmPolicy> policy{};  ///< By default forward's.
+};
+
+/// What one forward leaves for its backward, which consumes it. Any number may exist at once.
+///
+/// It borrows x, which must keep its values until backward has run, unless backward is given another. Its own
+/// memory is freed in the order of forward's stream, or of backward's. That may be another stream, if the
+/// caller has made it wait for forward. A backward that refuses its arguments leaves the Saved as it was.
+class Saved {
+public:
+    /// Empty.
+    Saved();
+    explicit Saved(std::unique_ptr<detail::SavedState> state);
+    Saved(Saved&& other) noexcept;
+    Saved& operator=(Saved&& other) noexcept;
+    ~Saved();
+
+    /// Whether it is not empty.
+    explicit operator bool() const { return state_ != nullptr; }
+
+    detail::SavedState* state() const { return state_.get(); }
+
+private:
+    std::unique_ptr<detail::SavedState> state_;
+};
+
+/// The parameters of a layer. Move-only; use it from one thread at a time.
+///
+/// Construction communicates nothing, and waits on the host until the parameters are ready for any stream.
+/// Destruction frees them after the work queued on the streams that forward and backward were given.
+class Layer {
+public:
+    const Group& group() const;
+    /// Each weight, followed by its bias if it has one.
+    std::span<const Parameter> parameters() const;
+    /// Throws InvalidArgument, listing the names, if there is none of this one.
+    const Parameter& parameter(std::string_view name) const;
+    /// Null if there is none of this name.
+    const Parameter* find_parameter(std::string_view name) const;
+
+    /// Makes later calls use the caller's memory for a parameter, as it is. Both views have the shard's local
+    /// shape, any strides, and the working type or f32. Without a gradient, the parameter is frozen.
+    void bind(std::string_view name, const TensorView& value, const TensorView& gradient = {});
+
+protected:
+    explicit Layer(std::unique_ptr<detail::LayerState> state);
+    Layer(Layer&& other) noexcept;
+    Layer& operator=(Layer&& other) noexcept;
+    ~Layer();
+
+    detail::LayerState& state() const;
+
+private:
+    std::unique_ptr<detail::LayerState> state_;
+};
+
+}  // namespace weft

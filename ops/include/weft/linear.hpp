@@ -1,0 +1,112 @@
+#pragma once
+
+// Linear layers, y = x weight' + bias. <weft/layer.hpp> has the rules for all calls.
+// Below, "own tokens" are this rank's under sequence parallelism, and all tokens without it.
+// An absent dx is not wanted, and its work is skipped.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include <weft/layer.hpp>
+
+namespace weft {
+
+struct ColumnLinearOptions {
+    std::int64_t in_features = 0;
+    std::vector<std::int64_t> out_features{};  ///< One per weight, over all ranks.
+    DType dtype = DType::f32;                  ///< The working type.
+    bool bias = false;
+    std::int64_t multiple_of = 1;  ///< Each rank holds a whole multiple of this many features of each weight.
+    /// If not 0, the weights are Q, K and V with this many KV heads, and are split in whole KV groups. Where
+    /// ranks outnumber the KV heads, several hold a replica of one head, and split its Q heads among them.
+    std::int64_t kv_heads = 0;
+    ParameterOptions parameters{};
+};
+
+/// One or several weights, split by output features, that share an input.
+/// Its parameters are "0.weight", "0.bias", "1.weight" and so on.
+///
+/// Replicas of a KV head get the same bits of y. Each passes the dy that its own Q heads give rise to, and
+/// all get the gradients of the sum of those.
+class ColumnParallelLinear : public Layer {
+public:
+    ColumnParallelLinear(const Group& group, const ColumnLinearOptions& options);
+
+    const ColumnLinearOptions& options() const { return options_; }
+    /// The output features of one weight that this rank holds.
+    Range features(std::size_t weight = 0) const;
+
+    /// x is [own tokens, in], and ys[j] is [all tokens, features(j)].
+    Saved forward(const TensorView& x, const std::vector<TensorView>& ys, Stream& stream,
+                  const ForwardOptions& options = {});
+    Saved forward(const TensorView& x, const TensorView& y, Stream& stream,
+                  const ForwardOptions& options = {});
+
+    /// dys are shaped like ys, and dx like x.
+    void backward(Saved&& saved, const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
+                  const BackwardOptions& options = {});
+    void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
+                  const BackwardOptions& options = {});
+
+private:
+    ColumnLinearOptions options_;
+};
+
+struct LinearOptions {
+    std::int64_t in_features = 0;  ///< Over all ranks.
+    std::int64_t out_features = 0;
+    DType dtype = DType::f32;  ///< The working type.
+    bool bias = false;
+    std::int64_t multiple_of = 1;  ///< Each rank holds a whole multiple of this many input features.
+    /// This rank's input features, in place of that split: after attention, the features(0) of the QKV layer.
+    /// The ranks' ranges must cover each feature once.
+    std::optional<Range> features{};
+    ParameterOptions parameters{};
+};
+
+/// A weight split by input features. Its parameters are "weight" and "bias". Every rank holds the whole bias,
+/// and gets the same bits of its whole gradient.
+class RowParallelLinear : public Layer {
+public:
+    RowParallelLinear(const Group& group, const LinearOptions& options);
+
+    const LinearOptions& options() const { return options_; }
+    /// The input features that this rank holds.
+    Range features() const;
+
+    /// x is [all tokens, features()], and y is [own tokens, out].
+    Saved forward(const TensorView& x, const TensorView& y, Stream& stream,
+                  const ForwardOptions& options = {});
+    /// dy is shaped like y, and dx like x.
+    void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
+                  const BackwardOptions& options = {});
+
+private:
+    LinearOptions options_;
+};
+
+/// A dense layer on one device.
+class Linear : public RowParallelLinear {
+public:
+    Linear(const Device& device, const LinearOptions& options)
+        : RowParallelLinear(Group::alone(device), options) {}
+};
+
+// The same on the caller's own tensors, which may be split in any way. The working type is that of x.
+// With Group::alone, either pair is a dense layer.
+
+Saved column_linear_forward(const Group& group, const TensorView& x,
+                            const std::vector<LinearTensors>& tensors, const std::vector<TensorView>& ys,
+                            Stream& stream, const ForwardOptions& options = {});
+void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& tensors,
+                            const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
+                            const BackwardOptions& options = {});
+
+Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTensors& tensors,
+                         const TensorView& y, Stream& stream, const ForwardOptions& options = {});
+void row_linear_backward(Saved&& saved, const LinearTensors& tensors, const TensorView& dy,
+                         const TensorView& dx, Stream& stream, const BackwardOptions& options = {});
+
+}  // namespace weft

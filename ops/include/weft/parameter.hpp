@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include <weft/shard.hpp>
+#include <weft/stream.hpp>
+#include <weft/tensor.hpp>
+
+namespace weft {
+
+/// The order of a weight's axes. PyTorch's is out_in.
+enum class WeightLayout : std::uint8_t { out_in, in_out };
+
+/// This rank's part of one weight or bias. The views and the shard are all in the layer's WeightLayout.
+struct Parameter {
+    std::string name{};
+    TensorView value{};
+    TensorView gradient{};  ///< Absent if it is not wanted.
+    Shard shard{};
+};
+
+/// Fans are those of the whole weight, so a seed gives the same one at every world size and in both layouts.
+enum class Initializer : std::uint8_t {
+    xavier,   ///< Normal weights of variance 2 / (in + out), and zero biases.
+    uniform,  ///< Weights and biases uniform within 1 / sqrt(in) of zero.
+    none,     ///< Leaves the values uninitialised, for a checkpoint to fill.
+};
+
+/// How a layer holds its parameters. Gradients that it allocates start at zero.
+struct ParameterOptions {
+    WeightLayout layout = WeightLayout::out_in;
+    /// The layer's working type (the default) or f32. Each call casts f32 weights, and keeps no copy.
+    std::optional<DType> dtype{};
+    /// The working type or f32. By default that of the parameters.
+    std::optional<DType> gradient_dtype{};
+    bool gradients = true;  ///< False allocates none: for inference, or a frozen layer.
+    bool allocate = true;   ///< False allocates nothing at all. Layer::bind every parameter before use.
+    Initializer initializer = Initializer::xavier;
+    std::uint64_t seed = 0;  ///< Pass the same one on all ranks, and another to each layer.
+    /// Replaces `initializer`. Called once per parameter, to queue work on the stream that fills its value.
+    std::function<void(const Parameter& parameter, Stream& stream)> custom_initializer{};
+};
+
+/// This rank's part of y = x weight' + bias, for the free functions under the layers. Each tensor is in the
+/// working type or f32, with any strides: pass transposed() views of what is stored [in, out].
+/// All ranks leave out the same tensors. Forward ignores the gradients; backward skips the work for absent
+/// ones.
+struct LinearTensors {
+    TensorView weight{};           ///< [out, in]. Required.
+    TensorView bias{};             ///< [out]
+    TensorView weight_gradient{};  ///< Output [out, in].
+    TensorView bias_gradient{};    ///< Output [out].
+    /// For a column-parallel weight only: the ranks that hold these same rows of the weight, this one among
+    /// them. Empty if no other does.
+    Range replicas{};
+};
+
+}  // namespace weft

@@ -1,0 +1,101 @@
+#pragma once
+
+// Communication that hides behind computation. docs/overlap.md explains the strategies.
+//
+// Every call is collective, with the same options on all ranks. The last axis of a tensor holds features, and
+// the others fold into rows, the tokens. Ranks split the first axis as Partition::balanced does.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <weft/gemm.hpp>
+#include <weft/group.hpp>
+#include <weft/row_schedule.hpp>
+
+namespace weft {
+
+enum class Overlap : std::uint8_t {
+    automatic,  ///< Chosen from the global shape and the size of the group, so alike on all ranks.
+    off,        ///< One collective, before or after the computation on all rows.
+    ring,       ///< One rank's rows travel while another's are computed. Sums are in fp32 and in rank order.
+};
+
+struct PipelineOptions {
+    /// The rows of all ranks together. By default those of a whole tensor among the arguments; if there is
+    /// none, all ranks must hold equally many.
+    std::optional<std::int64_t> total_tokens{};
+    Overlap overlap = Overlap::automatic;
+    GemmPolicy policy{};  ///< For the two matmuls below.
+};
+
+/// ys[j] [tokens, n_j] = all_gather(x) weights[j], for x [this rank's tokens, k] and weights[j] [k, n_j].
+/// All have one compute type and any strides.
+void all_gather_matmul(const Group& group, const TensorView& x, const std::vector<TensorView>& weights,
+                       const std::vector<TensorView>& ys, Stream& stream,
+                       const PipelineOptions& options = {});
+void all_gather_matmul(const Group& group, const TensorView& x, const TensorView& weight, const TensorView& y,
+                       Stream& stream, const PipelineOptions& options = {});
+
+/// y [this rank's tokens, n] = reduce_scatter(x weight), for x [tokens, k] and weight [k, n]. Ranks may
+/// differ in k.
+void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
+                           const TensorView& y, Stream& stream, const PipelineOptions& options = {});
+
+/// What a callback works on: one rank's rows under Overlap::ring, and all rows under Overlap::off. Never
+/// none.
+struct PipelineStep {
+    /// One [rows.size(), features] per tensor of the call, valid for work queued on `stream` during the
+    /// callback.
+    std::vector<TensorView> views{};
+    Range rows{};  ///< Their place among the rows of all ranks.
+    Stream& stream;
+};
+
+/// Runs on the calling thread, and queues work on the step's stream. It must not use the group. If it throws,
+/// the exception reaches the caller, and ranks that still wait for this one time out.
+using PipelineCallback = std::function<void(const PipelineStep& step)>;
+
+/// Gathers each of `xs`, which have one number of rows and any types, and has `consume` read all rows once.
+void all_gather_and_compute(const Group& group, const std::vector<TensorView>& xs,
+                            const PipelineCallback& consume, Stream& stream,
+                            const PipelineOptions& options = {});
+
+/// Has `produce` write this rank's term of all rows once, and leaves this rank's rows of the sums in `ys`.
+void compute_and_reduce_scatter(const Group& group, const PipelineCallback& produce,
+                                const std::vector<TensorView>& ys, Stream& stream,
+                                const PipelineOptions& options = {});
+
+/// The same, but `ys` get all rows, with the same bits on all ranks.
+void compute_and_all_reduce(const Group& group, const PipelineCallback& produce,
+                            const std::vector<TensorView>& ys, Stream& stream,
+                            const PipelineOptions& options = {});
+
+/// The form under all of the above: a buffer, and the order in which to read or write its rows.
+///
+///     auto gather = make_gather_pipeline(group, x, stream);
+///     gemm(gather->buffer(), weight, y, stream, {.schedule = gather.get()});
+///     gather->finish(stream);
+///
+/// Making one communicates nothing; start() does, and may be called again to no effect. Use it on the stream
+/// that made it, and keep its x or y valid until finish(). It may be destroyed at any point, with work still
+/// queued.
+class Pipeline : public RowSchedule {
+public:
+    /// [tokens, features]. In a group of one rank it is x or y itself.
+    virtual const TensorView& buffer() const = 0;
+    /// Makes `stream` wait for the result: the whole buffer of a gather, whose steps need not have been run,
+    /// or the y of a reduction, whose steps must. Work queued before this call runs beside the communication.
+    virtual void finish(Stream& stream) = 0;
+};
+
+std::unique_ptr<Pipeline> make_gather_pipeline(const Group& group, const TensorView& x, Stream& stream,
+                                               const PipelineOptions& options = {});
+std::unique_ptr<Pipeline> make_reduce_scatter_pipeline(const Group& group, const TensorView& y,
+                                                       Stream& stream, const PipelineOptions& options = {});
+std::unique_ptr<Pipeline> make_all_reduce_pipeline(const Group& group, const TensorView& y, Stream& stream,
+                                                   const PipelineOptions& options = {});
+
+}  // namespace weft
