@@ -29,6 +29,8 @@ public:
     bool is_set() const noexcept { return is_set_.load(std::memory_order_acquire); }
     std::exception_ptr get() const noexcept { return is_set() ? failure_ : nullptr; }
     void throw_if_set() const;
+    /// Stores what `function` throws.
+    void run_unless_set(const std::function<void()>& function) noexcept;
 
 private:
     std::mutex mutex_;
@@ -63,6 +65,8 @@ public:
     virtual ~StreamBackend() = default;
 
     const Device& device() const { return device_; }
+    /// Expires once the stream is destroyed and its work is over.
+    std::weak_ptr<const void> lifetime() const { return lifetime_; }
 
     virtual std::unique_ptr<EventBackend> record(bool timed) = 0;
     virtual void wait(const EventBackend& event) = 0;
@@ -77,12 +81,15 @@ public:
     virtual void* allocate(std::int64_t bytes) = 0;
     virtual void deallocate(void* data) noexcept = 0;
 
-    // The views below have elements, agree in shape and are on this device, but for the host side of a transfer.
+    // The views below have elements, agree in shape and are on this device, but for the host side of a
+    // transfer.
 
     virtual void copy(const TensorView& source, const TensorView& destination) = 0;
     /// Bytes between host memory and the device, in either direction. The caller then waits for the stream.
     virtual void transfer(const void* source, void* destination, std::int64_t bytes) = 0;
-    virtual void fill(const TensorView& destination, const FillValues& values) = 0;
+    /// `index_strides` are those of the whole tensor.
+    virtual void fill(const TensorView& destination, const Strides& index_strides,
+                      const FillValues& values) = 0;
     /// Matrices of compute types: at most max_sum_terms.
     virtual void sum(std::span<const TensorView> terms, const TensorView& total) = 0;
 
@@ -90,11 +97,13 @@ public:
 
 private:
     Device device_;
+    std::shared_ptr<const void> lifetime_ = std::make_shared<char>();
 };
 
 class DeviceBackend : public std::enable_shared_from_this<DeviceBackend> {
 public:
-    DeviceBackend(Location location, const DeviceOptions& options) : location_(location), rank_(options.rank) {}
+    DeviceBackend(Location location, const DeviceOptions& options)
+        : location_(location), rank_(options.rank) {}
     DeviceBackend(const DeviceBackend&) = delete;
     DeviceBackend& operator=(const DeviceBackend&) = delete;
     virtual ~DeviceBackend() = default;

@@ -9,12 +9,12 @@
 #include <weft/error.hpp>
 #include <weft/tensor.hpp>
 
+#include "scalar.hpp"
+
 namespace weft::detail {
 
-/// Whether layers and GEMMs work in this type.
-constexpr bool is_compute_type(DType dtype) {
-    return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
-}
+/// Bytes from a view's first element to past its last.
+std::int64_t extent_in_bytes(const TensorView& view);
 
 /// Whether the two views may share a byte. Exact for slices of one tensor; otherwise it compares extents.
 bool overlap(const TensorView& first, const TensorView& second);

@@ -18,6 +18,11 @@
 
 namespace weft::detail {
 
+/// Whether layers and GEMMs work in this type.
+constexpr bool is_compute_type(DType dtype) {
+    return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16;
+}
+
 template <class Integer>
 WEFT_HOST_DEVICE constexpr Integer ceil_div(Integer value, std::type_identity_t<Integer> divisor) {
     return (value + divisor - 1) / divisor;

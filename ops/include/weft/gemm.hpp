@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <variant>
 
 #include <weft/activation.hpp>
@@ -17,13 +18,13 @@ namespace weft {
 struct LinearEpilogue {
     TensorView bias{};      ///< [n]
     TensorView residual{};  ///< [m, n], in any compute type. May be the same view as d.
-    /// Output [m]: the sum of each row of a. With a = dy', that is the bias gradient beside the weight gradient.
-    /// Its bits do not depend on the plan. `accumulate` applies to it as to d.
+    /// Output [m]: the sum of each row of a. With a = dy', that is the bias gradient beside the weight
+    /// gradient. Its bits do not depend on the plan. `accumulate` applies to it as to d.
     TensorView a_row_sums{};
 };
 
 /// z = p + bias, and d = f(z). When gated, g = a gate_b + gate_bias and d = f(g) * z.
-/// The matrices have the type of a, and z and g are rounded to it before f, whether they are saved or not.
+/// The matrices have the type of a, and z and g may be rounded to it before f.
 struct ActivationEpilogue {
     Activation activation = Activation::gelu_tanh;
     TensorView bias{};                 ///< [n]
@@ -48,7 +49,8 @@ struct ActivationGradientEpilogue {
 
 using Epilogue = std::variant<LinearEpilogue, ActivationEpilogue, ActivationGradientEpilogue>;
 
-/// How a GPU computes a GEMM. Forcing a path is for tests and benchmarks. The CPU has one path and ignores it.
+/// How a GPU computes a GEMM. Forcing a path is for tests and benchmarks. The CPU has one path and ignores
+/// it.
 enum class GemmPath : std::uint8_t {
     automatic,          ///< The fastest of the paths below.
     cublaslt_unfused,   ///< cuBLASLt with at most a bias, then an element-wise kernel.
@@ -62,6 +64,7 @@ struct GemmPolicy {
     /// the shape alone, and results have the same bits from run to run.
     bool tune = true;
     bool allow_tf32 = false;  ///< Lets a GPU round f32 operands to 10 bits of mantissa.
+    int max_sms = 0;  ///< Leaves the rest of a GPU to other work; 0 is all. For cuBLASLt it is a hint.
     GemmPath path = GemmPath::automatic;
 };
 
@@ -75,10 +78,14 @@ struct GemmOptions {
 
 /// d [m, n] = epilogue(a [m, k] b [k, n]), with the products summed in fp32.
 ///
-/// Any size may be 0, and any strides work: pass w.transposed() for a weight stored [out, in]. a and b share a
-/// compute type; d has that type, or f32 with a LinearEpilogue. No output may overlap another tensor, but for
-/// the cases that the epilogues name.
+/// Any size may be 0, and any strides work: pass w.transposed() for a weight stored [out, in]. a and b share
+/// a compute type; d has that type, or f32 with a LinearEpilogue. No output may overlap another tensor, but
+/// for the cases that the epilogues name.
 void gemm(const TensorView& a, const TensorView& b, const TensorView& d, Stream& stream,
           const GemmOptions& options = {});
+
+/// Names the plan that gemm() takes for these arguments, tuning as it would. Touches none of the tensors.
+std::string describe_gemm(const TensorView& a, const TensorView& b, const TensorView& d, Stream& stream,
+                          const GemmOptions& options = {});
 
 }  // namespace weft

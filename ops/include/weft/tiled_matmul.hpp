@@ -6,8 +6,8 @@
 
 namespace weft {
 
-/// A matrix held as a grid of separately stored tiles: grid[i][j]. Tiles in a grid row share a height, and tiles
-/// in a grid column a width. They may be unequal or empty, and each has its own strides.
+/// A matrix held as a grid of separately stored tiles: grid[i][j]. Tiles in a grid row share a height, and
+/// tiles in a grid column a width. They may be unequal or empty, and each has its own strides.
 using TileGrid = std::vector<std::vector<TensorView>>;
 
 /// The transposed matrix: flips the grid and each tile, as views.

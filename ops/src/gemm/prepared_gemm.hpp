@@ -4,6 +4,7 @@
 // only queues work.
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include <weft/gemm.hpp>
@@ -22,13 +23,15 @@ struct GemmProblem {
     TileGrid a{};
     TileGrid b{};
     TileGrid d{};
-    std::vector<std::vector<Epilogue>> epilogues{};  ///< One per tile of d; or none at all, for plain products.
+    std::vector<std::vector<Epilogue>>
+        epilogues{};  ///< One per tile of d; or none at all, for plain products.
     bool accumulate = false;
     GemmPolicy policy{};
 
     /// A problem of one tile.
     static GemmProblem dense(const TensorView& a, const TensorView& b, const TensorView& d,
-                             const Epilogue& epilogue = {}, bool accumulate = false, const GemmPolicy& policy = {});
+                             const Epilogue& epilogue = {}, bool accumulate = false,
+                             const GemmPolicy& policy = {});
 };
 
 /// A validated problem with its plans chosen and its kernels loaded.
@@ -45,6 +48,9 @@ public:
 
     /// Queues the work, running the whole schedule if there is one. Never waits on the host.
     void run(Stream& stream);
+
+    /// The name of the plan; with a schedule, of the first step's.
+    std::string describe() const;
 
 private:
     struct Steps;
@@ -64,11 +70,12 @@ private:
     Device device_;
 };
 
-/// sums [n] (+)= the column sums of matrix [m, n], in fp32 and in the order of LinearEpilogue::a_row_sums. For a
-/// bias gradient whose weight gradient is not wanted. Any compute types and strides.
+/// sums [n] (+)= the column sums of matrix [m, n], in fp32 and in the order of LinearEpilogue::a_row_sums.
+/// For a bias gradient whose weight gradient is not wanted. Any compute types and strides.
 void column_sums(const TensorView& matrix, const TensorView& sums, bool accumulate, Stream& stream);
 
-/// The element-wise half of an ActivationEpilogue: output = f(z), or f(gate) * z. All are [m, n] and of one type.
+/// The element-wise half of an ActivationEpilogue: output = f(z), or f(gate) * z. All are [m, n] and of one
+/// type.
 void activate(Activation activation, const TensorView& z, const TensorView& gate, const TensorView& output,
               Stream& stream);
 

@@ -16,7 +16,8 @@ void fill(const TensorView& destination, double value, Stream& stream);
 /// shards filled apart join into the same tensor, however it is split and whatever their strides.
 struct RandomOptions {
     std::uint64_t seed = 0;
-    std::optional<Shard> shard{};  ///< The part that the destination holds. By default it is the whole tensor.
+    std::optional<Shard>
+        shard{};  ///< The part that the destination holds. By default it is the whole tensor.
 };
 
 /// Fills a floating-point tensor uniformly between `low` and `high`. The CPU and GPUs give the same bits.

@@ -42,7 +42,13 @@ public:
     friend bool operator==(const Shape&, const Shape&) = default;
 
 private:
-    std::size_t index_of(int axis) const;
+    std::size_t index_of(int axis) const {
+        if (axis < -axes_ || axis >= axes_) {
+            reject_axis(axis);
+        }
+        return static_cast<std::size_t>(axis < 0 ? axis + axes_ : axis);
+    }
+    [[noreturn]] void reject_axis(int axis) const;
 
     std::array<std::int64_t, max_axes> sizes_{};
     int axes_ = 0;

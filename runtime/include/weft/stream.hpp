@@ -53,8 +53,8 @@ public:
     Event record(const EventOptions& options = {});
     /// Holds later work back until `event`, which must come from a stream at the same location.
     void wait(const Event& event);
-    /// Queues a host function. On the CPU this is how to queue a kernel of your own. On a GPU it must not call
-    /// CUDA, and cannot be captured. If it throws, the device fails with that exception.
+    /// Queues a host function. On the CPU this is how to queue a kernel of your own. On a GPU it must not
+    /// call CUDA, and cannot be captured. If it throws, the device fails with that exception.
     void enqueue(std::function<void()> function);
 
     /// Waits on the host for the work queued so far. Throws the device's failure if there is one.

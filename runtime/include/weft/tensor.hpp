@@ -10,8 +10,8 @@
 
 namespace weft {
 
-/// Strided elements in memory that someone else owns. Cheap to copy. Weft writes only through the views that a
-/// function names as outputs.
+/// Strided elements in memory that someone else owns. Cheap to copy. Weft writes only through the views that
+/// a function names as outputs.
 ///
 /// A default-constructed view is absent, and stands for an optional tensor that is not given. That differs
 /// from a view with no elements, which is present and has a shape.

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <thread>
+
+#include "backend.hpp"
+
+namespace weft::detail {
+
+/// A thread that runs tasks in order.
+class WorkerQueue {
+public:
+    explicit WorkerQueue(std::shared_ptr<FailureSlot> failure);
+    WorkerQueue(const WorkerQueue&) = delete;
+    WorkerQueue& operator=(const WorkerQueue&) = delete;
+    /// Waits as wait_until_idle() does, and abandons a thread that is still stuck.
+    ~WorkerQueue();
+
+    /// The task must not throw.
+    void push(std::function<void()> task);
+
+    /// Waits for all tasks. After a failure it gives the running one only a short time, and returns whether
+    /// that was enough.
+    bool wait_until_idle();
+
+private:
+    struct Shared;
+
+    std::shared_ptr<FailureSlot> failure_;
+    std::shared_ptr<Shared> shared_;  // Also owned by the thread, which may outlive this object.
+    std::thread thread_;
+};
+
+}  // namespace weft::detail

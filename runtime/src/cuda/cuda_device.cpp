@@ -1,0 +1,67 @@
+#include <memory>
+
+#include "backend.hpp"
+#include "check.hpp"
+#include "cuda/cuda_stream.hpp"
+#include "cuda/cuda_support.hpp"
+#include "cuda/device_kernels.hpp"
+#include "cuda/memory_pool.hpp"
+
+namespace weft::detail {
+
+namespace {
+
+class CudaDevice final : public DeviceBackend {
+public:
+    CudaDevice(int index, const DeviceOptions& options) : DeviceBackend({DeviceKind::cuda, index}, options) {}
+
+    ~CudaDevice() override {
+        if (pool_ && failure()->is_set()) {
+            pool_->abandon();
+        }
+    }
+
+    /// Apart from the constructor because errors name a Device, which needs shared ownership of this.
+    void start() {
+        const Device device(shared_from_this());
+        const CurrentGpu current(device);
+        cudaDeviceProp properties{};
+        check_cuda(cudaGetDeviceProperties(&properties, location().index), "cudaGetDeviceProperties", device);
+        name_ = properties.name;
+        Check("Device::cuda", device)
+            .that(properties.major >= 8, "{} has compute capability {}.{}, but Weft needs 8.0 or later",
+                  name_, properties.major, properties.minor);
+        pool_ = std::make_unique<MemoryPool>(device);
+        check_cuda(load_runtime_kernels(), "loading kernels", device);
+    }
+
+    std::string name() const override { return name_; }
+
+    std::shared_ptr<StreamBackend> make_stream(Priority priority) override {
+        return make_cuda_stream(Device(shared_from_this()), *pool_, priority);
+    }
+
+private:
+    std::string name_;
+    std::unique_ptr<MemoryPool> pool_;
+};
+
+}  // namespace
+
+std::shared_ptr<DeviceBackend> make_cuda_device(int index, const DeviceOptions& options) {
+    const Check check("Device::cuda");
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    check.that(status == cudaSuccess, "there is no GPU {}: {}", index, cudaGetErrorString(status));
+    check.that(0 <= index && index < count, "there is no GPU {}: {} are visible", index, count);
+    auto device = std::make_shared<CudaDevice>(index, options);
+    device->start();
+    return device;
+}
+
+int cuda_device_count() {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,187 @@
+#include "cuda/cuda_stream.hpp"
+
+#include <chrono>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include <weft/cuda_interop.hpp>
+
+#include "check.hpp"
+#include "cuda/cuda_support.hpp"
+#include "cuda/device_kernels.hpp"
+
+namespace weft {
+namespace detail {
+
+namespace {
+
+class CudaEvent final : public EventBackend {
+public:
+    CudaEvent(const Device& device, bool timed) : EventBackend(device.location(), timed), device_(device) {
+        check_cuda(cudaEventCreateWithFlags(&handle_, timed ? cudaEventDefault : cudaEventDisableTiming),
+                   "cudaEventCreate", device_);
+    }
+    ~CudaEvent() override { cudaEventDestroy(handle_); }
+
+    bool is_complete() const override {
+        const OutsideCapture outside;
+        const cudaError_t status = cudaEventQuery(handle_);
+        if (status != cudaErrorNotReady) {
+            check_cuda(status, "cudaEventQuery", device_);
+        }
+        return status == cudaSuccess;
+    }
+
+    double seconds_since(const EventBackend& start) const override {
+        float milliseconds = 0;
+        check_cuda(cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(start).handle_, handle_),
+                   "cudaEventElapsedTime", device_);
+        return milliseconds * 1e-3;
+    }
+
+    cudaEvent_t handle() const { return handle_; }
+
+private:
+    Device device_;
+    cudaEvent_t handle_ = nullptr;
+};
+
+class CudaStream final : public StreamBackend {
+public:
+    CudaStream(const Device& device, MemoryPool& pool, Priority priority)
+        : StreamBackend(device), pool_(pool) {
+        const CurrentGpu current(device);
+        int normal = 0;
+        int high = 0;
+        check(cudaDeviceGetStreamPriorityRange(&normal, &high), "cudaDeviceGetStreamPriorityRange");
+        check(cudaStreamCreateWithPriority(&handle_, cudaStreamNonBlocking,
+                                           priority == Priority::high ? high : normal),
+              "cudaStreamCreate");
+    }
+
+    ~CudaStream() override {
+        if (!is_capturing()) {
+            wait_until_idle();
+        }
+        cudaStreamDestroy(handle_);
+    }
+
+    std::unique_ptr<EventBackend> record(bool timed) override {
+        const CurrentGpu current(device());
+        auto event = std::make_unique<CudaEvent>(device(), timed);
+        check(cudaEventRecord(event->handle(), handle_), "cudaEventRecord");
+        return event;
+    }
+
+    void wait(const EventBackend& event) override {
+        check(cudaStreamWaitEvent(handle_, static_cast<const CudaEvent&>(event).handle()),
+              "cudaStreamWaitEvent");
+    }
+
+    void enqueue(std::function<void()> function) override {
+        struct Call {
+            std::shared_ptr<FailureSlot> failure;
+            std::function<void()> function;
+        };
+        auto call = std::make_unique<Call>(Call{device().backend().failure(), std::move(function)});
+        const cudaHostFn_t run = [](void* pointer) {
+            const std::unique_ptr<Call> owned(static_cast<Call*>(pointer));
+            owned->failure->run_unless_set(owned->function);
+        };
+        check(cudaLaunchHostFunc(handle_, run, call.get()), "cudaLaunchHostFunc");
+        std::ignore = call.release();
+    }
+
+    /// Polls, because cudaStreamSynchronize could not be interrupted by a failure.
+    void wait_until_idle() override {
+        using Clock = std::chrono::steady_clock;
+        const Clock::time_point spin_until = Clock::now() + std::chrono::milliseconds(2);
+        FailureSlot& failure = *device().backend().failure();
+        failure.run_unless_set([&] {
+            const OutsideCapture outside;
+            cudaError_t status = cudaStreamQuery(handle_);
+            for (; status == cudaErrorNotReady && !failure.is_set(); status = cudaStreamQuery(handle_)) {
+                if (Clock::now() < spin_until) {
+                    std::this_thread::yield();
+                } else {
+                    std::this_thread::sleep_for(std::chrono::microseconds(50));
+                }
+            }
+            check(status, "Stream::synchronize");
+        });
+    }
+
+    bool is_capturing() const override {
+        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+        cudaStreamIsCapturing(handle_, &status);
+        return status != cudaStreamCaptureStatusNone;
+    }
+
+    void* allocate(std::int64_t bytes) override {
+        const CurrentGpu current(device());
+        void* data = nullptr;
+        const cudaError_t status = pool_.allocate(&data, bytes, handle_, is_capturing());
+        if (status == cudaErrorMemoryAllocation) {
+            cudaGetLastError();
+            return nullptr;
+        }
+        check(status, "cudaMallocFromPoolAsync");
+        return data;
+    }
+
+    /// After a failure memory leaks, since abandoned communication may still write it.
+    void deallocate(void* data) noexcept override {
+        const CurrentGpu current(device());
+        device().backend().failure()->run_unless_set(
+            [&] { pool_.deallocate(data, handle_, is_capturing()); });
+    }
+
+    void copy(const TensorView& source, const TensorView& destination) override {
+        const CurrentGpu current(device());
+        check(launch_copy(source, destination, handle_), "copy");
+    }
+
+    void transfer(const void* source, void* destination, std::int64_t bytes) override {
+        const CurrentGpu current(device());
+        check(
+            cudaMemcpyAsync(destination, source, static_cast<std::size_t>(bytes), cudaMemcpyDefault, handle_),
+            "cudaMemcpyAsync");
+    }
+
+    void fill(const TensorView& destination, const Strides& index_strides,
+              const FillValues& values) override {
+        const CurrentGpu current(device());
+        check(launch_fill(destination, index_strides, values, handle_), "fill");
+    }
+
+    void sum(std::span<const TensorView> terms, const TensorView& total) override {
+        const CurrentGpu current(device());
+        check(launch_sum(terms, total, handle_), "sum");
+    }
+
+    cudaStream_t handle() const { return handle_; }
+
+private:
+    void check(cudaError_t status, const char* call) const { check_cuda(status, call, device()); }
+
+    MemoryPool& pool_;
+    cudaStream_t handle_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<StreamBackend> make_cuda_stream(const Device& device, MemoryPool& pool, Priority priority) {
+    return std::make_shared<CudaStream>(device, pool, priority);
+}
+
+}  // namespace detail
+
+cudaStream_t cuda_handle(const Stream& stream) {
+    detail::Check("cuda_handle", stream.device())
+        .that(stream.device().kind() == DeviceKind::cuda, "the stream is on {}, not on a GPU",
+              stream.device().location());
+    return static_cast<const detail::CudaStream&>(stream.backend()).handle();
+}
+
+}  // namespace weft

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "backend.hpp"
+#include "cuda/memory_pool.hpp"
+
+namespace weft::detail {
+
+/// `pool` belongs to `device`, which the stream keeps alive.
+std::shared_ptr<StreamBackend> make_cuda_stream(const Device& device, MemoryPool& pool, Priority priority);
+
+}  // namespace weft::detail

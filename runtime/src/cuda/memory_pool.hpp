@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <unordered_set>
+#include <vector>
+
+#include <cuda_runtime_api.h>
+
+#include <weft/device.hpp>
+
+namespace weft::detail {
+
+/// A GPU's stream-ordered memory: a CUDA pool that keeps what is freed, so a warmed-up step asks the system
+/// for nothing. Memory allocated during a capture belongs to the graph, and stays valid for its replays.
+class MemoryPool {
+public:
+    explicit MemoryPool(const Device& device);
+    MemoryPool(const MemoryPool&) = delete;
+    MemoryPool& operator=(const MemoryPool&) = delete;
+    ~MemoryPool();
+
+    /// Returns cudaErrorMemoryAllocation when the GPU is full.
+    cudaError_t allocate(void** data, std::int64_t bytes, cudaStream_t stream, bool capturing);
+    void deallocate(void* data, cudaStream_t stream, bool capturing);
+
+    /// Leaves all memory to the end of the process, because freeing it would wait for work that is stuck.
+    void abandon() { pool_ = nullptr; }
+
+private:
+    int gpu_;
+    cudaMemPool_t pool_ = nullptr;
+    std::mutex mutex_;
+    std::unordered_set<void*> made_in_capture_;
+    std::vector<void*>
+        kept_for_graphs_;  // Made before a capture and dropped during it: replays still use them.
+};
+
+}  // namespace weft::detail
