@@ -1,0 +1,133 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it moves to the repository's root.
+#
+#   WEFT_BUILD_DIR   the build folder (default: build)
+#   WEFT_CUDA        AUTO (the default), ON or OFF, as for CMake
+#   WEFT_JOBS        compilers run at once (default: by cores and memory)
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+build_dir=${WEFT_BUILD_DIR:-build}
+
+say() { printf '\n== %s\n' "$*"; }
+
+die() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+has_command() { command -v "$1" >/dev/null; }
+
+has_header() {
+    printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-g++}" -E -x c++ - >/dev/null 2>&1
+}
+
+has_package() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+# Whether what a Debian package provides is here, from that package or from elsewhere.
+is_provided() {
+    has_package "$1" || case $1 in
+        g++) has_command "${CXX:-g++}" ;;
+        openmpi-bin) has_command mpirun ;;
+        libopenmpi-dev) has_command mpicxx && ! has_package openmpi-bin ;; # Debian's mpicxx comes without mpi.h.
+        libopenblas-dev) has_header openblas_config.h || has_header openblas/openblas_config.h ;;
+        libfmt-dev) has_header fmt/core.h ;;
+        nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
+        libcli11-dev) has_header CLI/CLI.hpp ;;
+        catch2) has_header catch2/catch.hpp || has_header catch2/catch_test_macros.hpp ;;
+        python3-venv) python3 -c 'import ensurepip, venv' 2>/dev/null ;;
+        *) has_command "$1" ;;
+    esac
+}
+
+# Installs those of the packages that are missing, and leaves apt alone if none is.
+install_packages() {
+    local package missing=() as_root=()
+    for package in "$@"; do
+        is_provided "$package" || missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+
+    has_command apt-get || die "install the equivalents of these Debian packages: ${missing[*]}"
+    if ((EUID != 0)); then
+        has_command sudo || die "as root, run: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    say "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq || echo "Some package lists were not updated. Trying with those at hand."
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+install_build_packages() {
+    install_packages g++ make cmake openmpi-bin libopenmpi-dev libopenblas-dev libfmt-dev nlohmann-json3-dev \
+        libcli11-dev catch2
+}
+
+# use_python REQUIREMENTS MODULE... sets $python to one that has the modules: the system's if it does, else
+# that of .venv, into which it installs the requirements.
+use_python() {
+    local requirements=$1
+    shift
+    local probe='import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))'
+    for python in python3 .venv/bin/python; do
+        if "$python" -c "$probe" "$@" 2>/dev/null; then
+            return 0
+        fi
+    done
+    install_packages python3 python3-venv
+    say "Installing $requirements into .venv"
+    python3 -m venv .venv
+    "$python" -m pip install --quiet --disable-pip-version-check -r "$requirements"
+}
+
+# One job per core, but no more than one per 1.5 GiB of memory.
+job_count() {
+    local cores by_memory
+    cores=$(nproc)
+    by_memory=$(awk '/^MemTotal:/ { print int($2 / 1572864) + 1 }' /proc/meminfo)
+    echo "${WEFT_JOBS:-$((cores < by_memory ? cores : by_memory))}"
+}
+
+cache_matches() { grep -qsE "$1" "$build_dir/CMakeCache.txt"; }
+
+# configure [CMAKE_ARGUMENT...]. Under WEFT_CUDA=AUTO, a CUDA toolkit that cannot be used gives a CPU build.
+configure() {
+    local cuda=${WEFT_CUDA:-AUTO}
+    say "Configuring $build_dir"
+    if cmake -S . -B "$build_dir" "-DWEFT_CUDA=$cuda" "$@"; then
+        return 0
+    fi
+    if [[ $cuda != AUTO ]] || ! cache_matches '^CMAKE_CUDA_COMPILER:'; then
+        die "CMake failed: its message is above"
+    fi
+    if cache_matches '^NCCL_[A-Z_]+:.*NOTFOUND$'; then
+        cuda_advice="nvcc is here but NCCL is not, so this build cannot use GPUs. Install libnccl-dev for your
+CUDA version from NVIDIA's repository, or set NCCL_ROOT to a copy, and run this command again."
+    else
+        cuda_advice="CMake could not use this CUDA toolkit (Weft needs 12 or 13), so this build cannot use GPUs.
+Set CUDA_HOME to another, delete $build_dir, and run this command again."
+    fi
+    say "$cuda_advice"
+    cmake -S . -B "$build_dir" -DWEFT_CUDA=OFF "$@"
+}
+
+# Repeats what configure had to say, now that the compiler's output has scrolled it away.
+repeat_advice() { [[ -z ${cuda_advice:-} ]] || say "$cuda_advice"; }
+
+# build TARGET...
+build() {
+    say "Building $*"
+    cmake --build "$build_dir" --parallel "$(job_count)" --target "$@"
+}
+
+# launch RANKS SECONDS PROGRAM [ARGUMENT...]: mpirun, also as root, in a container, and on too few cores.
+launch() {
+    local ranks=$1 seconds=$2 threads
+    shift 2
+    threads=$(($(nproc) / ranks))
+    OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_btl_vader_single_copy_mechanism=none \
+        OPENBLAS_NUM_THREADS=${OPENBLAS_NUM_THREADS:-$((threads > 1 ? threads : 1))} \
+        timeout --foreground --verbose --kill-after=10 "$seconds" \
+        mpirun --oversubscribe --bind-to none -np "$ranks" "$@" </dev/null
+}
