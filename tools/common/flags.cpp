@@ -36,6 +36,10 @@ Choices<Activation> activations() {
                   Activation::swiglu, Activation::geglu});
 }
 
+Choices<Overlap> overlaps() {
+    return {{"auto", Overlap::automatic}, {"off", Overlap::off}, {"ring", Overlap::ring}};
+}
+
 Flags::Flags(const std::string& program, const std::string& description)
     : app_(std::make_unique<CLI::App>(description, program)) {
     app_->get_formatter()->column_width(36);

@@ -11,6 +11,7 @@
 
 #include <weft/activation.hpp>
 #include <weft/dtype.hpp>
+#include <weft/pipeline.hpp>
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
@@ -22,7 +23,7 @@ namespace weft::tools {
 template <class T>
 using Choices = std::vector<std::pair<std::string, T>>;
 
-/// Choices spelled as weft::to_string spells them, for example `named({Overlap::off, Overlap::ring})`.
+/// Choices spelled as weft::to_string spells them, for example `named({DType::f16, DType::bf16})`.
 template <class T>
 Choices<T> named(std::initializer_list<T> values) {
     Choices<T> choices;
@@ -35,6 +36,7 @@ Choices<T> named(std::initializer_list<T> values) {
 Choices<bool> on_or_off();
 Choices<DType> compute_types();
 Choices<Activation> activations();
+Choices<Overlap> overlaps();
 
 /// A command line. It keeps CLI11, which is slow to compile, in one translation unit.
 ///
