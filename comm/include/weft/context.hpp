@@ -19,6 +19,9 @@ class ContextState;
 struct ContextOptions {
     /// By default a GPU if every rank has one, else the CPU.
     std::optional<DeviceKind> device{};
+    /// This rank's CUDA ordinal. By default its place among its machine's ranks, modulo the GPUs that it
+    /// sees.
+    std::optional<int> gpu{};
     /// Lets several ranks use one GPU, for testing: their traffic then crosses loopback sockets. It sets
     /// NCCL_HOSTID, NCCL_SOCKET_IFNAME and NCCL_IB_DISABLE in this process, and only if ranks do share.
     bool share_gpus = false;
@@ -31,14 +34,21 @@ struct Bootstrap {
     int rank = 0;
     int size = 1;
     /// Blocks until `all` holds every rank's `mine`, in rank order. All ranks pass the same number of bytes.
+    /// Weft calls it from threads of its own, one call at a time, for as long as the Context lives.
     std::function<void(std::span<const std::byte> mine, std::span<std::byte> all)> all_gather{};
 };
 
 /// This process's place in a job: its device, and the group of all ranks. Construction is collective.
+///
+/// Destruction waits for the communication in flight, after which the Context's groups throw CommError. After
+/// a failure, or while an exception unwinds, it waits for no other rank and leaves MPI unfinalised.
 class Context {
 public:
-    /// Spans MPI_COMM_WORLD. Starts MPI unless the caller has, and finalises it only in that case.
+    /// Spans MPI_COMM_WORLD. Starts MPI unless the caller has, and only in that case finalises it, when
+    /// the last Context goes. <weft/mpi_interop.hpp> takes other communicators.
     explicit Context(const ContextOptions& options = {});
+    /// Makes no MPI call. Host memory then travels through the callback, which serves the world group alone,
+    /// and only calls that all its ranks make.
     explicit Context(const Bootstrap& bootstrap, const ContextOptions& options = {});
     explicit Context(std::shared_ptr<detail::ContextState> state);
     Context(Context&& other) noexcept;
@@ -46,6 +56,8 @@ public:
     ~Context();
 
     const Device& device() const;
+    /// The CPU; the same as device() unless that is a GPU. Groups move host tensors on its streams.
+    const Device& host_device() const;
     const Group& world() const;
     /// Whether any two ranks use the same GPU. Timings then say nothing of the links between GPUs.
     bool shares_gpus() const;

@@ -53,10 +53,15 @@ struct ReduceScatterOptions {
 
 /// Ranks that communicate. A handle: copies name the same group.
 ///
-/// All ranks make the same calls in the same order. Each starts after the work already queued on `stream`, and
-/// runs on the group's own stream in the order of the calls. The plain form makes `stream` wait for it; the
+/// All ranks make the same calls in the same order. Each starts after the work already queued on `stream`,
+/// and runs on the group's own stream in the order of the calls. The plain form makes `stream` wait for it;
+/// the
 /// `_async` form leaves that to the Pending. Tensors live on the stream's device and may have any strides.
 /// Ranks in arguments are ranks of this group.
+///
+/// The stream picks the transport: NCCL for a stream of the group's GPU, MPI for a CPU stream. The two keep
+/// their orders apart. A call that waits past the Context's timeout fails the device; later calls throw that
+/// failure.
 class Group {
 public:
     /// A group of this process alone. It needs no Context and no MPI.
@@ -96,7 +101,7 @@ public:
     void broadcast(const TensorView& tensor, int root, Stream& stream) const;
     Pending broadcast_async(const TensorView& tensor, int root, Stream& stream) const;
 
-    /// A send does not finish before its receive starts, and holds back the group's later calls until then. So
+    /// A send may not finish before its receive starts, and holds back the group's later calls until then. So
     /// ranks that both send and receive use send_receive.
     void send(const TensorView& tensor, int to, Stream& stream) const;
     Pending send_async(const TensorView& tensor, int to, Stream& stream) const;

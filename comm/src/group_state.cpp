@@ -1,0 +1,166 @@
+#include "group_state.hpp"
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include <weft/copy.hpp>
+
+#include "pending.hpp"
+
+namespace weft::detail {
+
+std::shared_ptr<GroupState> GroupState::make(std::shared_ptr<const Roster> roster, const Device& device) {
+    auto group = std::make_shared<GroupState>(std::move(roster), device);
+    if (const auto& job = group->roster_->job) {
+        job->add_group(group);
+    }
+    return group;
+}
+
+GroupState::GroupState(std::shared_ptr<const Roster> roster, Device device)
+    : roster_(std::move(roster)), device_(std::move(device)) {}
+
+GroupState::~GroupState() {
+    close(/*abandon=*/false);
+}
+
+void GroupState::add_lane(const Device& device, std::unique_ptr<Transport> transport) {
+    lanes_.push_back({device.make_stream({.priority = Priority::high}), std::move(transport), nullptr});
+}
+
+GroupState::Lane* GroupState::find_lane(DeviceKind kind) {
+    const auto lane = std::find_if(lanes_.begin(), lanes_.end(),
+                                   [&](const Lane& each) { return each.stream.device().kind() == kind; });
+    return lane == lanes_.end() ? nullptr : &*lane;
+}
+
+void GroupState::check_usable(const Check& check) const {
+    if (roster_->job) {
+        roster_->job->throw_if_failed();
+    }
+    check.that<CommError>(!is_closed_, "the group's Context has been destroyed");
+}
+
+void GroupState::gather_bytes(std::string_view operation, std::span<const std::byte> mine,
+                              std::span<std::byte> all) {
+    {
+        const std::lock_guard lock(mutex_);
+        check_usable(Check(operation, device_));
+    }
+    if (roster_->size() == 1) {
+        std::copy(mine.begin(), mine.end(), all.begin());
+        return;
+    }
+    const auto on_host = [](std::span<const std::byte> bytes) {
+        return TensorView(bytes.data(), DType::u8, {std::ssize(bytes)}, Location{});
+    };
+    // The host lane comes first. A GPU subgroup of a job without MPI has only the other.
+    Stream stream = lanes_.front().stream.device().make_stream();
+    const Partition rows = Partition::balanced(std::ssize(all), roster_->size());
+    const Tensor whole({rows.total()}, DType::u8, stream);
+    const TensorView part = whole.rows(rows.range(roster_->rank));
+    copy_from_host(on_host(mine), part, stream);
+    {
+        Call call(*this, operation, stream);
+        Stream& lane = call.fork();
+        call.transport().all_gather(part, whole, rows, lane, call.operation());
+        call.join();
+    }
+    stream.synchronize();
+    copy_to_host(whole, on_host(all), stream);
+}
+
+void GroupState::drain(Lane& lane, bool abandon) const noexcept {
+    try {
+        if (lane.last_done && !roster_->job->has_failed() && !lane.last_done->is_complete()) {
+            Check("Context", device_)
+                .that<CommError>(!abandon, "it was destroyed by an exception, with communication in flight");
+            lane.stream.synchronize();
+        }
+    } catch (...) {
+        roster_->job->fail(std::current_exception());
+    }
+}
+
+void GroupState::close(bool abandon) noexcept {
+    const std::lock_guard lock(mutex_);
+    for (Lane& lane : lanes_) {
+        drain(lane, abandon);
+        lane.transport->close(abandon || roster_->job->has_failed());
+    }
+    lanes_.clear();
+    is_closed_ = true;
+}
+
+GroupState::Call::Call(GroupState& group, std::string_view name, Stream& origin)
+    : group_(group),
+      origin_(origin),
+      check_(name, origin.device()),
+      lock_(group.mutex_),
+      operation_{group.roster_, name} {
+    group.check_usable(check_);
+    const Device& device = origin.device();
+    device.backend().failure()->throw_if_set();
+    if (device.kind() != DeviceKind::cpu) {
+        check_.that(device.location() == group.device_.location(),
+                    "the stream is on {}, but the group is on {}", device.location(),
+                    group.device_.location());
+    }
+    if (size() > 1) {
+        // Only the Context's own handle to the GPU hears of a timeout.
+        check_.that(device.kind() == DeviceKind::cpu || device == group.device_,
+                    "the stream must come from the Context's Device, not from another handle to {}",
+                    device.location());
+        lane_ = group.find_lane(device.kind());
+        check_.that(lane_ != nullptr,
+                    "a subgroup needs MPI to move host memory, but the Context has a bootstrap callback");
+    }
+}
+
+GroupState::Call::~Call() {
+    // Still forked means that queuing threw half way. The other ranks will wait for a call that never comes,
+    // and would pair it with the next one.
+    if (is_forked_ && lane_ != nullptr) {
+        const Job& job = *group_.roster_->job;
+        try {
+            throw CommError(operation_.message("could not be queued, so the ranks are out of step"));
+        } catch (...) {
+            job.fail(std::current_exception());
+        }
+    }
+}
+
+Stream& GroupState::Call::fork() {
+    is_forked_ = true;
+    operation_.sequence = ++group_.calls_;
+    if (lane_ == nullptr) {
+        return origin_;
+    }
+    ready_ = std::make_shared<Event>(origin_.record());
+    wait_for_success(lane_->stream, *ready_, origin_.device().backend().failure());
+    return lane_->stream;
+}
+
+Pending GroupState::Call::finish() {
+    if (!is_forked_) {
+        return {};
+    }
+    Stream& stream = lane_ != nullptr ? lane_->stream : origin_;
+    const bool is_captured = origin_.backend().is_capturing();
+    SharedEvent done = std::make_shared<Event>(stream.record());
+    if (lane_ != nullptr && !is_captured) {
+        lane_->transport->watch(operation_, ready_, done);
+        lane_->last_done = done;
+    }
+    is_forked_ = false;
+    return make_pending(std::move(done), stream.device(), origin_, is_captured);
+}
+
+void GroupState::Call::join() {
+    if (lane_ != nullptr) {
+        finish().wait(origin_);
+    }
+}
+
+}  // namespace weft::detail

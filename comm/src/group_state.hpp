@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include <weft/group.hpp>
+
+#include "check.hpp"
+#include "transport.hpp"
+
+namespace weft::detail {
+
+/// A group's ranks, and its lanes: a transport and a stream for each kind of memory. A group of one has no
+/// lane.
+class GroupState : public std::enable_shared_from_this<GroupState> {
+public:
+    class Call;
+
+    /// Registers the group with the roster's job, if it has one.
+    static std::shared_ptr<GroupState> make(std::shared_ptr<const Roster> roster, const Device& device);
+
+    GroupState(std::shared_ptr<const Roster> roster, Device device);
+    GroupState(const GroupState&) = delete;
+    GroupState& operator=(const GroupState&) = delete;
+    ~GroupState();
+
+    const std::shared_ptr<const Roster>& roster() const { return roster_; }
+    const Device& device() const { return device_; }
+
+    // Set-up, before the group is handed out.
+
+    void set_device(const Device& device) { device_ = device; }
+    /// Leaves the set-up's own calls out of the numbers that error messages give.
+    void restart_count() { calls_ = 0; }
+    void add_lane(const Device& device, std::unique_ptr<Transport> transport);
+
+    /// Every rank's `mine`, in rank order. Collective, in order with the group's calls, and waits on the
+    /// host.
+    template <class T>
+    std::vector<T> gather_values(std::string_view operation, const T& mine) {
+        static_assert(std::has_unique_object_representations_v<T>, "padding would travel uninitialised");
+        std::vector<T> all(roster_->size());
+        gather_bytes(operation, std::as_bytes(std::span(&mine, 1)), std::as_writable_bytes(std::span(all)));
+        return all;
+    }
+    void gather_bytes(std::string_view operation, std::span<const std::byte> mine, std::span<std::byte> all);
+
+    /// As Group::split, but a rank without a color gets null. Ranks must agree on `checksum`.
+    std::shared_ptr<GroupState> split(std::string_view operation, std::optional<int> color, int key,
+                                      std::uint64_t checksum = 0);
+
+    /// Waits for the work in flight, or with `abandon` fails it, and releases the transports. Later calls
+    /// throw.
+    void close(bool abandon) noexcept;
+
+private:
+    struct Lane {
+        Stream stream;
+        std::unique_ptr<Transport> transport;
+        SharedEvent last_done;  ///< Of the latest call that was not captured.
+    };
+
+    Lane* find_lane(DeviceKind kind);
+    void check_usable(const Check& check) const;
+    void drain(Lane& lane, bool abandon) const noexcept;
+
+    std::shared_ptr<const Roster> roster_;
+    Device device_;
+    std::mutex mutex_;  // Held for the length of a Call.
+    std::vector<Lane> lanes_;
+    std::uint64_t calls_ = 0;
+    bool is_closed_ = false;
+};
+
+/// One call on a group, in three steps: validate with check(); fork(), and queue the work; finish().
+class GroupState::Call {
+public:
+    /// Throws if the group can no longer work, or cannot serve this stream.
+    Call(GroupState& group, std::string_view name, Stream& origin);
+    Call(const Call&) = delete;
+    Call& operator=(const Call&) = delete;
+    ~Call();
+
+    const Check& check() const { return check_; }
+    int rank() const { return group_.roster_->rank; }
+    int size() const { return group_.roster_->size(); }
+    /// Only in a group of two or more.
+    Transport& transport() const { return *lane_->transport; }
+
+    /// The stream to queue the work on, which now follows the origin. In a group of one it is the origin.
+    Stream& fork();
+    /// After fork().
+    const Operation& operation() const { return operation_; }
+
+    /// A handle to what was queued since fork(); an empty one if there was no fork.
+    Pending finish();
+    /// Makes the origin wait for it instead.
+    void join();
+
+private:
+    GroupState& group_;
+    Stream& origin_;
+    Check check_;
+    std::lock_guard<std::mutex> lock_;
+    Lane* lane_ = nullptr;
+    Operation operation_;
+    SharedEvent ready_;
+    bool is_forked_ = false;
+};
+
+}  // namespace weft::detail

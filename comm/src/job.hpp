@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <weft/device.hpp>
+
+namespace weft::detail {
+
+class GroupState;
+
+using GpuId = std::array<std::uint8_t, 16>;
+
+/// Where a rank runs. Ranks on one machine have equal hosts, and ranks that share a GPU equal GPUs too.
+struct Place {
+    std::uint64_t host = 0;
+    GpuId gpu{};  ///< All zero on the CPU.
+
+    friend bool operator==(const Place&, const Place&) = default;
+};
+
+/// What all the groups of one Context share. It outlives the Context for as long as any of them does.
+class Job {
+public:
+    /// Starts on the CPU.
+    Job(int rank, std::chrono::milliseconds timeout);
+
+    /// Called once, while the Context is constructed. `places` is indexed by world rank.
+    void settle(const Device& device, std::vector<Place> places);
+
+    const Device& device() const { return device_; }
+    const Device& host_device() const { return host_device_; }
+    const std::vector<Place>& places() const { return places_; }
+    std::chrono::milliseconds timeout() const { return timeout_; }
+
+    /// Fails both devices, and with them every group: the ranks are no longer in step.
+    void fail(const std::exception_ptr& failure) const noexcept;
+    bool has_failed() const noexcept;
+    void throw_if_failed() const;
+
+    /// Channels keep the host messages of groups apart. This is the lowest that this process has not used.
+    int free_channel() const { return free_channel_; }
+    void use_channel(int channel) { free_channel_ = channel + 1; }
+
+    void add_group(const std::shared_ptr<GroupState>& group);
+    /// Closes the groups that are still alive, newest first.
+    void close_groups(bool abandon) noexcept;
+
+private:
+    Device host_device_;
+    Device device_;
+    std::vector<Place> places_;
+    std::chrono::milliseconds timeout_;
+    std::atomic<int> free_channel_ = 1;  // The world has channel 0.
+    std::mutex groups_mutex_;
+    std::vector<std::weak_ptr<GroupState>> groups_;
+};
+
+}  // namespace weft::detail

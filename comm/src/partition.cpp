@@ -1,0 +1,54 @@
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include <weft/partition.hpp>
+
+#include "check.hpp"
+
+namespace weft {
+
+Partition::Partition(std::vector<std::int64_t> bounds) : bounds_(std::move(bounds)) {}
+
+Partition Partition::balanced(std::int64_t total, int parts, std::int64_t multiple_of) {
+    const detail::Check check("Partition::balanced");
+    check.that(total >= 0, "the total is {}, which is negative", total);
+    check.that(parts > 0, "there must be at least one part, not {}", parts);
+    check.that(multiple_of > 0, "multiple_of is {}, but must be positive", multiple_of);
+    check.that(total % multiple_of == 0, "multiple_of is {}, which does not divide {}", multiple_of, total);
+
+    const std::int64_t units = total / multiple_of;
+    std::vector<std::int64_t> bounds(static_cast<std::size_t>(parts) + 1);
+    for (std::int64_t part = 0; part <= parts; ++part) {
+        bounds[part] = multiple_of * (part * (units / parts) + std::min(part, units % parts));
+    }
+    return Partition(std::move(bounds));
+}
+
+Partition Partition::from_sizes(std::span<const std::int64_t> sizes) {
+    const detail::Check check("Partition::from_sizes");
+    check.that(!sizes.empty(), "there must be at least one part");
+    std::vector<std::int64_t> bounds{0};
+    for (const std::int64_t size : sizes) {
+        check.that(size >= 0, "part {} has the negative size {}", bounds.size() - 1, size);
+        check.that(size <= std::numeric_limits<std::int64_t>::max() - bounds.back(), "the total overflows");
+        bounds.push_back(bounds.back() + size);
+    }
+    return Partition(std::move(bounds));
+}
+
+Range Partition::range(int part) const {
+    detail::Check("Partition::range")
+        .that(part >= 0 && part < parts(), "there is no part {} among {}", part, parts());
+    return {bounds_[part], bounds_[part + 1]};
+}
+
+std::int64_t Partition::largest_size() const {
+    std::int64_t largest = 0;
+    for (int part = 0; part < parts(); ++part) {
+        largest = std::max(largest, size(part));
+    }
+    return largest;
+}
+
+}  // namespace weft

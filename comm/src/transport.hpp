@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include <weft/group.hpp>
+
+#include "operation.hpp"
+
+namespace weft::detail {
+
+using SharedEvent = std::shared_ptr<const Event>;
+
+/// This rank's share of a split. Every rank of the parent group has one.
+struct SplitPlan {
+    Operation operation;                   ///< On the parent.
+    std::shared_ptr<const Roster> roster;  ///< The new group; null if this rank needs no transport for it.
+    int color = 0;                         ///< Not negative, and shared by the members alone.
+    int channel = 0;                       ///< Unused so far by every member.
+};
+
+/// Moves one kind of memory among two or more ranks. Group has validated the arguments: views are contiguous,
+/// and a collective's are of one type and not all empty. Each call queues its work on `stream`, which is
+/// always the same one.
+class Transport {
+public:
+    Transport() = default;
+    Transport(const Transport&) = delete;
+    Transport& operator=(const Transport&) = delete;
+    virtual ~Transport() = default;
+
+    /// The type that values must be converted to before they are reduced.
+    virtual DType reduction_type(DType dtype, ReduceOp /*op*/) const { return dtype; }
+    /// Why this transport has no lone sends and receives, or null if it has.
+    virtual const char* why_no_lone_messages() const { return nullptr; }
+
+    virtual void all_gather(const TensorView& part, const TensorView& whole, const Partition& rows,
+                            Stream& stream, const Operation& operation) = 0;
+    virtual void reduce_scatter(const TensorView& whole, const TensorView& part, const Partition& rows,
+                                ReduceOp op, Stream& stream, const Operation& operation) = 0;
+    virtual void all_reduce(const TensorView& input, const TensorView& output, ReduceOp op, Stream& stream,
+                            const Operation& operation) = 0;
+    virtual void broadcast(const TensorView& tensor, int root, Stream& stream,
+                           const Operation& operation) = 0;
+    /// A view without elements is left out, and its rank ignored.
+    virtual void send_receive(const TensorView& outgoing, int to, const TensorView& incoming, int from,
+                              Stream& stream, const Operation& operation) = 0;
+
+    /// For a transport whose waits have no deadline of their own: the operation just queued can start once
+    /// `ready` and all earlier operations are complete, and has finished once `done` is.
+    virtual void watch(const Operation& /*operation*/, const SharedEvent& /*ready*/,
+                       const SharedEvent& /*done*/) {}
+
+    /// Collective, with nothing in flight, and may wait on the host. Null if the plan has no roster, or if
+    /// this transport cannot serve subgroups.
+    virtual std::unique_ptr<Transport> split(const SplitPlan& plan) = 0;
+    /// The last call. Nothing is in flight, unless `abandon` says not to count on the other ranks.
+    virtual void close(bool /*abandon*/) noexcept {}
+};
+
+}  // namespace weft::detail
