@@ -6,6 +6,8 @@ namespace weft::test {
 
 /// The job that main() started, on the device that --device chose.
 const Context& context();
+/// For main().
+void set_context(const Context* context);
 
 inline const Group& world() {
     return context().world();

@@ -1,0 +1,23 @@
+#include "support/environment.hpp"
+
+#include <stdexcept>
+
+namespace weft::test {
+namespace {
+
+const Context* current_context = nullptr;
+
+}  // namespace
+
+const Context& context() {
+    if (current_context == nullptr) {
+        throw std::logic_error("the Context exists only while tests run");
+    }
+    return *current_context;
+}
+
+void set_context(const Context* context) {
+    current_context = context;
+}
+
+}  // namespace weft::test
