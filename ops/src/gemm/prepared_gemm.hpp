@@ -27,6 +27,7 @@ struct GemmProblem {
         epilogues{};  ///< One per tile of d; or none at all, for plain products.
     bool accumulate = false;
     GemmPolicy policy{};
+    const char* output_name = "d";  ///< What error messages call d.
 
     /// A problem of one tile.
     static GemmProblem dense(const TensorView& a, const TensorView& b, const TensorView& d,

@@ -1,0 +1,98 @@
+#include "gemm/engine.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "gemm/problem_views.hpp"
+#include "gemm/rehearsal.hpp"
+
+namespace weft::detail {
+
+namespace {
+
+PlanKey key_of(const GemmTask& task, const std::vector<GemmPlan>& plans) {
+    PlanKey key(PlanKey::Sizes::approximate);
+    key.add(task.policy);
+    key.add(task.accumulate);
+    key.add(task.a.size());
+    key.add(task.b.size());
+    key.add(task.epilogues[0][0].index());
+    key.add(task.column_sums.size());
+    key.add(plans.size());
+    if (const auto* forward = task.epilogue<ActivationEpilogue>()) {
+        key.add(forward->activation);
+    } else if (const auto* backward = task.epilogue<ActivationGradientEpilogue>()) {
+        key.add(backward->activation);
+        key.add(same_view(backward->pre_activation, task.d[0][0]));
+    }
+    for_each_view(task, [&](ViewRole, TileIndex, const TensorView& view) { key.add(view); });
+    return key;
+}
+
+/// Below this a GEMM takes about as long as its launch, whatever the plan.
+bool is_worth_tuning(const GemmTask& task) {
+    constexpr std::int64_t narrowest_tile = 64;
+    constexpr double fewest_products = 1 << 27;
+    const auto padded = [&](std::int64_t size) {
+        return static_cast<double>(std::max(size, narrowest_tile));
+    };
+    return padded(task.m()) * padded(task.n()) * static_cast<double>(task.k()) >= fewest_products;
+}
+
+}  // namespace
+
+Engine& Engine::of(const Device& device) {
+    return device.backend().attachment<Engine>(
+        [&] { return device.kind() == DeviceKind::cuda ? make_cuda_engine(device) : make_cpu_engine(); });
+}
+
+GemmPlan Engine::plan(const GemmTask& task, Stream& stream) {
+    if (task.m() == 0 || task.n() == 0 || task.k() == 0) {
+        return unfused_plan;
+    }
+    const std::vector<GemmPlan> plans = candidates(task, stream);
+    if (!needs_rehearsal()) {
+        return plans.front();
+    }
+    const PlanKey key = key_of(task, plans);
+    if (const std::optional<std::string_view> name = chosen_.find(key)) {
+        const auto found = std::find_if(plans.begin(), plans.end(),
+                                        [&](const GemmPlan& plan) { return plan.name == *name; });
+        return found != plans.end() ? *found : plans.front();
+    }
+    if (tuning_pauses_ > 0 || stream.backend().is_capturing()) {
+        return plans.front();
+    }
+    const GemmPlan best = rehearse(task, plans, stream);
+    chosen_.insert(key, best.name);
+    return best;
+}
+
+GemmPlan Engine::rehearse(const GemmTask& task, const std::vector<GemmPlan>& plans, Stream& stream) {
+    try {
+        ScratchTask scratch(task, stream);
+        if (!task.policy.tune || !is_worth_tuning(task)) {
+            plans.front().run(*this, scratch.task, stream);
+            return plans.front();
+        }
+        scratch.task.is_rehearsal = true;
+        for (const GemmPlan& plan : plans) {
+            plan.run(*this, scratch.task, stream);
+        }
+        scratch.task.is_rehearsal = false;
+        return plans[fastest(plans.size(), stream,
+                             [&](std::size_t i) { plans[i].run(*this, scratch.task, stream); })];
+    } catch (const OutOfMemory&) {
+        return plans.front();  // The real task may still fit.
+    }
+}
+
+TuningPause::TuningPause(Device device) : device_(std::move(device)) {
+    Engine::of(device_).count_tuning_pauses(1);
+}
+
+TuningPause::~TuningPause() {
+    Engine::of(device_).count_tuning_pauses(-1);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "backend.hpp"
+#include "gemm/plan_cache.hpp"
+#include "gemm/task.hpp"
+
+namespace weft::detail {
+
+class Engine;
+
+/// One way to run a task.
+struct GemmPlan {
+    std::string_view name;
+    void (*run)(Engine& engine, const GemmTask& task, Stream& stream);
+};
+
+/// One call of the BLAS: d = a b + addend + bias. No size is 0, a and b have a BlasLayout, and d and the
+/// addend are row-major. The addend and the bias are optional and have the type of d; the addend may be d.
+struct Matmul {
+    TensorView a{};
+    TensorView b{};
+    TensorView d{};
+    TensorView addend{};
+    TensorView bias{};
+    GemmPolicy policy{};
+    bool is_rehearsal = false;  ///< As in GemmTask.
+};
+
+/// What ops keeps per device: its plans, its workspaces and the only dispatch to a back end.
+class Engine {
+public:
+    static Engine& of(const Device& device);
+
+    Engine() = default;
+    Engine(const Engine&) = delete;
+    Engine& operator=(const Engine&) = delete;
+    virtual ~Engine() = default;
+
+    /// The plan for a task. The first time a shape is met, it is rehearsed on scratch memory, which loads its
+    /// kernels and, if the policy allows, times the candidates.
+    GemmPlan plan(const GemmTask& task, Stream& stream);
+
+    /// Adds to the number of live TuningPauses.
+    void count_tuning_pauses(int change) { tuning_pauses_ += change; }
+
+    // The parts of the unfused plan. Their matrices have elements.
+
+    /// Returns false, having queued nothing, if the BLAS has no kernel for this mix of types and alignments.
+    virtual bool matmul(const Matmul& matmul, Stream& stream) = 0;
+    virtual void activate(Activation activation, const TensorView& z, const TensorView& gate,
+                          const TensorView& output, Stream& stream) = 0;
+    /// `product` may be the same view as d.
+    virtual void activation_gradient(const TensorView& product, const ActivationGradientEpilogue& epilogue,
+                                     const TensorView& d, Stream& stream) = 0;
+    virtual void column_sums(const ColumnSum& job, Stream& stream) = 0;
+
+protected:
+    /// The plans that can run the task under its policy; the first is the choice by rule. Also readies what
+    /// they need on this stream.
+    virtual std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) = 0;
+    /// Whether kernels load on first use, or have variants to time.
+    virtual bool needs_rehearsal() const = 0;
+
+private:
+    GemmPlan rehearse(const GemmTask& task, const std::vector<GemmPlan>& plans, Stream& stream);
+
+    PlanCache<std::string_view> chosen_;
+    std::atomic<int> tuning_pauses_ = 0;
+};
+
+/// BLAS calls, then element-wise kernels. It runs any task on any device.
+extern const GemmPlan unfused_plan;
+
+std::shared_ptr<Engine> make_cpu_engine();
+std::shared_ptr<Engine> make_cuda_engine(const Device& device);
+
+}  // namespace weft::detail

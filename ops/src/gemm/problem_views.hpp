@@ -1,0 +1,73 @@
+#pragma once
+
+// The one list of a GEMM's tensors, which validation, slicing, plan keys and rehearsals all walk.
+
+#include <cstdint>
+#include <variant>
+
+#include "gemm/prepared_gemm.hpp"
+
+namespace weft::detail {
+
+/// Which of a GEMM's sizes a tensor has.
+enum class Extent : std::uint8_t { m_by_k, k_by_n, m_by_n, m, n };
+
+struct ViewRole {
+    const char* name;
+    Extent extent;
+    bool is_output = false;
+};
+
+/// Calls visit(role, view) for each tensor of an Epilogue, const or not, whether it is present or absent.
+template <class AnyEpilogue, class Visit>
+void for_each_epilogue_view(AnyEpilogue& epilogue, const Visit& visit) {
+    if (auto* linear = std::get_if<LinearEpilogue>(&epilogue)) {
+        visit(ViewRole{"bias", Extent::n}, linear->bias);
+        visit(ViewRole{"residual", Extent::m_by_n}, linear->residual);
+        visit(ViewRole{"a_row_sums", Extent::m, true}, linear->a_row_sums);
+    } else if (auto* forward = std::get_if<ActivationEpilogue>(&epilogue)) {
+        visit(ViewRole{"bias", Extent::n}, forward->bias);
+        visit(ViewRole{"pre_activation", Extent::m_by_n, true}, forward->pre_activation);
+        visit(ViewRole{"gate_b", Extent::k_by_n}, forward->gate_b);
+        visit(ViewRole{"gate_bias", Extent::n}, forward->gate_bias);
+        visit(ViewRole{"gate_pre_activation", Extent::m_by_n, true}, forward->gate_pre_activation);
+    } else if (auto* backward = std::get_if<ActivationGradientEpilogue>(&epilogue)) {
+        visit(ViewRole{"pre_activation", Extent::m_by_n}, backward->pre_activation);
+        visit(ViewRole{"gate_pre_activation", Extent::m_by_n}, backward->gate_pre_activation);
+        visit(ViewRole{"gate_gradient", Extent::m_by_n, true}, backward->gate_gradient);
+        visit(ViewRole{"activation_output", Extent::m_by_n, true}, backward->activation_output);
+        visit(ViewRole{"bias_gradient", Extent::n, true}, backward->bias_gradient);
+        visit(ViewRole{"gate_bias_gradient", Extent::n, true}, backward->gate_bias_gradient);
+    }
+}
+
+/// A place in a grid of tiles.
+struct TileIndex {
+    std::size_t row = 0;
+    std::size_t column = 0;
+};
+
+template <class Grid, class Visit>
+void for_each_tile(Grid& grid, const Visit& visit) {
+    for (std::size_t row = 0; row < grid.size(); ++row) {
+        for (std::size_t column = 0; column < grid[row].size(); ++column) {
+            visit(TileIndex{row, column}, grid[row][column]);
+        }
+    }
+}
+
+/// Calls visit(role, tile index, view) for every tensor of a GemmProblem, const or not.
+template <class Problem, class Visit>
+void for_each_view(Problem& problem, const Visit& visit) {
+    const auto visit_grid = [&](auto& grid, ViewRole role) {
+        for_each_tile(grid, [&](TileIndex at, auto& view) { visit(role, at, view); });
+    };
+    visit_grid(problem.a, {"a", Extent::m_by_k});
+    visit_grid(problem.b, {"b", Extent::k_by_n});
+    visit_grid(problem.d, {problem.output_name, Extent::m_by_n, true});
+    for_each_tile(problem.epilogues, [&](TileIndex at, auto& epilogue) {
+        for_each_epilogue_view(epilogue, [&](ViewRole role, auto& view) { visit(role, at, view); });
+    });
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,111 @@
+#include "gemm/rehearsal.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <numeric>
+#include <utility>
+
+#include <weft/fill.hpp>
+
+#include "backend.hpp"
+#include "gemm/problem_views.hpp"
+
+namespace weft::detail {
+
+namespace {
+
+std::int64_t address_of(const TensorView* view) {
+    return reinterpret_cast<std::intptr_t>(view->data());
+}
+
+/// Moves each run of views whose extents touch into one new buffer.
+std::vector<Buffer> relocate(std::vector<TensorView*> views, Stream& stream) {
+    constexpr std::int64_t alignment = 256;
+    std::sort(views.begin(), views.end(),
+              [](auto* left, auto* right) { return address_of(left) < address_of(right); });
+    std::vector<Buffer> buffers;
+    for (auto first = views.begin(); first != views.end();) {
+        const std::int64_t begin = address_of(*first) / alignment * alignment;
+        std::int64_t end = address_of(*first);
+        auto last = first;
+        for (; last != views.end() && address_of(*last) <= end; ++last) {
+            end = std::max(end, address_of(*last) + extent_in_bytes(**last));
+        }
+        auto* base = static_cast<std::byte*>(buffers.emplace_back(end - begin, stream).data());
+        for (; first != last; ++first) {
+            TensorView& view = **first;
+            view = TensorView(base + (address_of(&view) - begin), view.dtype(), view.shape(), view.strides(),
+                              view.location());
+        }
+    }
+    return buffers;
+}
+
+double median(std::vector<double> values) {
+    std::sort(values.begin(), values.end());
+    return values[values.size() / 2];
+}
+
+}  // namespace
+
+ScratchTask::ScratchTask(GemmTask original, Stream& stream) : task(std::move(original)) {
+    std::vector<TensorView*> views;
+    for_each_view(task, [&](ViewRole, TileIndex, TensorView& view) {
+        if (view) {
+            views.push_back(&view);
+        }
+    });
+    for (ColumnSum& job : task.column_sums) {
+        views.insert(views.end(), {&job.matrix, &job.sums});
+    }
+    memory = relocate(views, stream);
+
+    // Zeros draw less power than real data, and would flatter some kernels. Products come out near 1.
+    FillValues values{.kind = FillValues::Kind::normal};
+    for_each_view(task, [&](ViewRole role, TileIndex, const TensorView& view) {
+        if (view) {
+            values.scale = role.extent == Extent::k_by_n ? 1 / std::sqrt(static_cast<float>(task.k())) : 1.0F;
+            ++values.seed;
+            stream.backend().fill(view, view.strides(), values);
+        }
+    });
+}
+
+std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(std::size_t)>& run) {
+    constexpr std::size_t rounds_between_cuts = 3;
+    constexpr int stages = 3;
+    constexpr double keep_within = 1.06;
+    if (count == 1) {
+        return 0;
+    }
+    // Clearing this before each run empties the cache, as a model's other layers would, and lets the host
+    // queue the run before the device needs it.
+    const Tensor cache_sweep({std::int64_t{64} << 20}, DType::u8, stream);
+
+    std::vector<std::size_t> contenders(count);
+    std::iota(contenders.begin(), contenders.end(), 0);
+    std::vector<std::vector<double>> seconds(count);
+    for (int stage = 0; stage < stages && contenders.size() > 1; ++stage) {
+        std::vector<std::pair<Event, Event>> spans;
+        for (std::size_t i = 0; i < rounds_between_cuts * contenders.size(); ++i) {
+            fill(cache_sweep, 0, stream);
+            Event start = stream.record({.timed = true});
+            run(contenders[i % contenders.size()]);
+            spans.emplace_back(std::move(start), stream.record({.timed = true}));
+        }
+        stream.synchronize();
+        for (std::size_t i = 0; i < spans.size(); ++i) {
+            seconds[contenders[i % contenders.size()]].push_back(
+                spans[i].second.seconds_since(spans[i].first));
+        }
+        std::stable_sort(contenders.begin(), contenders.end(), [&](std::size_t left, std::size_t right) {
+            return median(seconds[left]) < median(seconds[right]);
+        });
+        const double cut = median(seconds[contenders.front()]) * keep_within;
+        std::erase_if(contenders, [&](std::size_t contender) { return median(seconds[contender]) > cut; });
+    }
+    return contenders.front();
+}
+
+}  // namespace weft::detail
