@@ -78,7 +78,7 @@ private:
 /// The parameters of a layer. Move-only; use it from one thread at a time.
 ///
 /// Construction communicates nothing, and waits on the host until the parameters are ready for any stream.
-/// Destruction frees them after the work queued on the streams that forward and backward were given.
+/// Before it frees them, destruction waits on the host for the streams that forward and backward were given.
 class Layer {
 public:
     const Group& group() const;

@@ -1,0 +1,106 @@
+#pragma once
+
+// What the forward and backward calls of all layers share: their saved state and their validation.
+
+#include <cstdint>
+#include <string_view>
+
+#include <weft/layer.hpp>
+
+#include "pipeline/matmul.hpp"
+#include "pipeline/operands.hpp"
+#include "pipeline/tokens.hpp"
+
+namespace weft::detail {
+
+/// One kind of layer, by the names of its calls.
+struct LayerKind {
+    std::string_view forward;
+    std::string_view backward;
+};
+
+/// What an MLP keeps between its two GEMMs. Either tensor may be absent.
+struct HiddenState {
+    Activation activation = Activation::gelu_tanh;
+    Tensor pre_activations{};  ///< [all tokens, hidden] for z; when gated twice as wide, for z and then g.
+    Tensor output{};           ///< [all tokens, hidden]
+};
+
+struct SavedState {
+    std::string_view forward;  ///< The call that made it.
+    Tokens tokens;
+    TensorView x;
+    Overlap overlap;
+    GemmPolicy policy;
+    HiddenState hidden{};
+    std::uint64_t layer = 0;  ///< The identity of the layer that made it; 0 for a free function.
+};
+
+constexpr Spread spread_of(const ForwardOptions& options) {
+    return options.sequence_parallel ? Spread::scattered : Spread::replicated;
+}
+
+/// The Check of a forward call, which has validated the stream and the options that are not tensors.
+Check check_forward(const LayerKind& kind, const Group& group, const Stream& stream,
+                    const ForwardOptions& options);
+
+/// What a forward call returns.
+Saved save(const LayerKind& kind, const Tokens& tokens, const TensorView& x, const ForwardOptions& options,
+           HiddenState hidden = {});
+
+/// The Saved's state, which must come from this kind of layer.
+SavedState& state_of(const Saved& saved, const LayerKind& kind, const Stream& stream);
+
+/// A backward call, with its options resolved against those of its forward.
+struct BackwardCall {
+    /// Validates the Saved, the stream and x. Borrows the first until consume().
+    BackwardCall(const LayerKind& kind, const Saved& saved, const Stream& stream,
+                 const BackwardOptions& options);
+
+    /// Validates dx, which may be absent, and the residual gradient.
+    void check_input_gradient(const TensorView& dx, const BackwardOptions& options);
+
+    SavedState& state;
+    const Tokens& tokens;
+    const TensorView& x;
+    Check check;
+    Operands operands;
+    Overlap overlap;
+    GemmPolicy policy;
+};
+
+/// Empties `saved`, once nothing can refuse the call. Its memory is freed in `stream`'s order with the
+/// result.
+[[nodiscard]] Saved consume(Saved& saved, Stream& stream);
+
+/// How messages name the tensors of one linear map.
+struct LinearNames {
+    std::string_view weight = "weight";
+    std::string_view bias = "bias";
+    std::string_view weight_gradient = "weight_gradient";
+    std::string_view bias_gradient = "bias_gradient";
+};
+
+enum class Pass : std::uint8_t { forward, backward };
+
+/// Validates the tensors that the pass uses, for a weight of this shape.
+void check_linear(Operands& operands, Pass pass, const LinearTensors& linear, const Shape& shape,
+                  const LinearNames& names = {});
+
+/// Refuses replicas, which only a column-parallel layer has.
+void check_unreplicated(const Check& check, const LinearTensors& linear, const LinearNames& names = {});
+
+/// Validates y, and the residual if there is one.
+void check_output(Operands& operands, const TensorView& y, const Shape& shape, const ForwardOptions& options);
+
+/// The bias that forward adds to y.
+inline TensorView output_bias(const TensorView& bias, const ForwardOptions& options) {
+    return options.skip_bias_add ? TensorView() : bias;
+}
+
+/// The product that ends the forward of a row-parallel layer or an MLP, for the matrix x and an [out, in]
+/// weight.
+ReducedProduct output_product(const TensorView& x, const TensorView& weight, const TensorView& bias,
+                              const TensorView& y, const ForwardOptions& options);
+
+}  // namespace weft::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <weft/parameter.hpp>
+
+namespace weft::detail {
+
+/// Turns a weight in `layout` into an [out, in] view, or back.
+inline TensorView reoriented(const TensorView& weight, WeightLayout layout) {
+    return layout == WeightLayout::in_out ? weight.transposed() : weight;
+}
+
+/// Matrices side by side in one allocation, so that GEMMs on them merge.
+struct WeightBlock {
+    WeightBlock() = default;
+    WeightBlock(std::span<const std::int64_t> outs, std::int64_t in, DType dtype, WeightLayout layout,
+                Stream& stream);
+
+    Tensor storage;
+    std::vector<TensorView> weights;  ///< [outs[j], in], whatever the layout.
+};
+
+/// The [out_j, in] weights of one call in its working type: themselves, or casts that last as long as this.
+class WorkingWeights {
+public:
+    /// No weights.
+    WorkingWeights() = default;
+    /// Only allocates.
+    WorkingWeights(std::span<const LinearTensors> linears, DType dtype, Stream& stream);
+
+    const std::vector<TensorView>& views() const { return views_; }
+    const TensorView& operator[](std::size_t index) const { return views_[index]; }
+
+    /// Queues the casts, if there are any. Call it once a gather is in flight, to hide them.
+    void cast(Stream& stream) const;
+
+private:
+    std::vector<TensorView> views_;
+    std::vector<TensorView> sources_;  // One per weight of casts_.
+    WeightBlock casts_;
+};
+
+}  // namespace weft::detail

@@ -1,0 +1,96 @@
+#include "pipeline/operands.hpp"
+
+namespace weft::detail {
+
+Check check_call(std::string_view operation, const Group& group, const Stream& stream) {
+    const Check check(operation, group.device());
+    const Location location = stream.device().location();
+    check.that(location == group.device().location(), "the stream is on {}, but the group is on {}", location,
+               group.device().location());
+    return check;
+}
+
+Operands::Operands(const Check& check, std::string_view name, const TensorView& working)
+    : check_(check), dtype_(working.dtype()) {
+    constexpr std::size_t usual_count = 16;
+    check_.input(name, working);
+    check_.compute_type(name, working);
+    entries_.reserve(usual_count);
+}
+
+void Operands::input(std::string_view name, const TensorView& view, const Shape& shape,
+                     const TensorView& may_be) {
+    check_.input(name, view);
+    check_activation(name, view, shape);
+    if (!same_view(view, may_be)) {
+        add({name, &view, false});
+    }
+}
+
+void Operands::output(std::string_view name, const TensorView& view, const Shape& shape) {
+    check_.output(name, view);
+    check_activation(name, view, shape);
+    add({name, &view, true});
+}
+
+void Operands::parameter(std::string_view name, const TensorView& view, const Shape& shape) {
+    if (view) {
+        check_.input(name, view);
+        check_parameter(name, view, shape);
+        add({name, &view, false});
+    }
+}
+
+void Operands::gradient(std::string_view name, const TensorView& view, const Shape& shape) {
+    if (view) {
+        check_.output(name, view);
+        check_parameter(name, view, shape);
+        add({name, &view, true});
+    }
+}
+
+const Shape& Operands::weight_shape(std::string_view name, const TensorView& weight) const {
+    check_.input(name, weight);
+    check_.that(weight.axes() == 2, "{} is {}, but must be a matrix", name, weight);
+    return weight.shape();
+}
+
+void Operands::check_activation(std::string_view name, const TensorView& view, const Shape& shape) const {
+    check_.shape(name, view, shape);
+    check_.dtype(name, view, dtype_);
+    if (view.axes() == 2) {
+        return;
+    }
+    try {
+        static_cast<void>(view.as_matrix());
+    } catch (const InvalidArgument&) {
+        check_.fail("{} is {} with strides {}, so its leading axes do not fold into rows", name, view,
+                    view.strides());
+    }
+}
+
+void Operands::check_parameter(std::string_view name, const TensorView& view, const Shape& shape) const {
+    check_.shape(name, view, shape);
+    check_.that(view.dtype() == dtype_ || view.dtype() == DType::f32,
+                "{} is {}, but must be f32 or in the working type, {}", name, view, dtype_);
+}
+
+void Operands::add(const Entry& entry) {
+    for (const Entry& earlier : entries_) {
+        if (entry.written || earlier.written) {
+            check_.apart(earlier.name, *earlier.view, entry.name, *entry.view);
+        }
+    }
+    entries_.push_back(entry);
+}
+
+std::vector<TensorView> as_matrices(const std::vector<TensorView>& views) {
+    std::vector<TensorView> matrices;
+    matrices.reserve(views.size());
+    for (const TensorView& view : views) {
+        matrices.push_back(view.as_matrix());
+    }
+    return matrices;
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include <weft/group.hpp>
+
+#include "check.hpp"
+
+namespace weft::detail {
+
+/// The Check of a collective call, which has made sure that the stream is on the group's device.
+Check check_call(std::string_view operation, const Group& group, const Stream& stream);
+
+/// Validates the tensors of one call in turn: each by itself, and that no output overlaps another.
+/// The names and the views must outlive it.
+class Operands {
+public:
+    /// `working` gives the call's working type.
+    Operands(const Check& check, std::string_view name, const TensorView& working);
+
+    const Check& check() const { return check_; }
+
+    // Activations: required, in the working type, and with leading axes that fold into rows.
+
+    /// `may_be` is an output that this input may be the same view as.
+    void input(std::string_view name, const TensorView& view, const Shape& shape,
+               const TensorView& may_be = {});
+    void output(std::string_view name, const TensorView& view, const Shape& shape);
+
+    // Parameters and their gradients: optional, and in the working type or f32.
+
+    void parameter(std::string_view name, const TensorView& view, const Shape& shape);
+    void gradient(std::string_view name, const TensorView& view, const Shape& shape);
+
+    /// Checks that a weight is a matrix, and returns its shape.
+    const Shape& weight_shape(std::string_view name, const TensorView& weight) const;
+
+private:
+    struct Entry {
+        std::string_view name;
+        const TensorView* view;
+        bool written;
+    };
+
+    void check_activation(std::string_view name, const TensorView& view, const Shape& shape) const;
+    void check_parameter(std::string_view name, const TensorView& view, const Shape& shape) const;
+    void add(const Entry& entry);
+
+    Check check_;
+    DType dtype_;
+    std::vector<Entry> entries_;
+};
+
+/// Each as a matrix.
+std::vector<TensorView> as_matrices(const std::vector<TensorView>& views);
+
+}  // namespace weft::detail
