@@ -1,0 +1,81 @@
+#include "run/layer_run.hpp"
+
+namespace weft::tools {
+
+LayerRun::LayerRun(const Run& run, const std::vector<std::string>& gradients)
+    : run_(run),
+      x_shape_(run.inputs.file().shape("x")),
+      dtype_(run.inputs.working_type("x", run.request.dtype)),
+      backward_(run.inputs.has_all_or_none(gradients)) {
+    require(x_shape_.axes() >= 2 && in_features() > 0,
+            "{}: tensor 'x' has shape {}, but [tokens..., features] with at least one feature is needed",
+            run.request.in, to_string(x_shape_));
+}
+
+std::int64_t LayerRun::out_features(const std::string& weight) const {
+    const Shape shape = run_.inputs.matrix_shape(weight);
+    require(shape[1] == in_features(), "{}: tensor '{}' has shape {}, but 'x' is {}, so [out, {}] is needed",
+            run_.request.in, weight, to_string(shape), to_string(x_shape_), in_features());
+    return shape[0];
+}
+
+ParameterOptions LayerRun::parameter_options() const {
+    return {.gradients = backward_, .initializer = Initializer::none};
+}
+
+ForwardOptions LayerRun::forward_options() const {
+    return {.total_tokens = x_shape_.with(-1, 1).element_count(),
+            .sequence_parallel = run_.request.sequence_parallel,
+            .overlap = run_.request.overlap,
+            .recompute = run_.request.recompute,
+            .inference = !backward_,
+            .policy = {.tune = false}};  // One call cannot repay tuning, and without it the bits repeat.
+}
+
+Shard LayerRun::own_tokens(std::int64_t features) const {
+    const Shape whole = x_shape_.with(-1, features);
+    if (!run_.request.sequence_parallel) {
+        return Shard::whole(whole);
+    }
+    const Group& world = run_.job.world();
+    return Shard::along(whole, 0, Partition::balanced(whole[0], world.size()).range(world.rank()));
+}
+
+Shard LayerRun::own_features(std::int64_t features, Range own) const {
+    return Shard::along(x_shape_.with(-1, features), x_shape_.axes() - 1, own);
+}
+
+Tensor LayerRun::make(const Shard& shard) const {
+    return {shard.local_shape(), dtype_, run_.stream};
+}
+
+Tensor LayerRun::read(const std::string& name, const Shard& shard) const {
+    return run_.inputs.read(name, shard, dtype_, run_.stream);
+}
+
+void LayerRun::load(const Layer& layer, const std::vector<ParameterName>& names) const {
+    for (const ParameterName& name : names) {
+        if (const Parameter* parameter = layer.find_parameter(name.parameter)) {
+            run_.inputs.load(name.tensor, *parameter, run_.stream);
+        }
+    }
+}
+
+void LayerRun::finish_reading(std::string_view expected) const {
+    run_.inputs.refuse_strays({"x", "w", "b", "wg", "bg", "dy", "weight", "bias"}, expected);
+    run_.job.rendezvous();
+}
+
+void LayerRun::gather(const std::string& name, const TensorView& part, const Shard& shard) const {
+    run_.outputs.gather(name, part, shard, run_.job.world(), run_.stream);
+}
+
+void LayerRun::gather_gradients(const Layer& layer, const std::vector<ParameterName>& names) const {
+    for (const ParameterName& name : names) {
+        if (const Parameter* parameter = layer.find_parameter(name.parameter)) {
+            gather("d" + name.tensor, parameter->gradient, parameter->shard);
+        }
+    }
+}
+
+}  // namespace weft::tools

@@ -1,0 +1,123 @@
+// weft-run: one operator on tensors from a file. docs/tools.md is its manual.
+
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "run/operators.hpp"
+
+namespace weft::tools {
+namespace {
+
+struct Operator {
+    std::string name{};
+    void (*run)(const Run&) = nullptr;
+    std::set<std::string> flags{};  // Besides those that all operators take.
+};
+
+Choices<Operator> operators() {
+    const std::set<std::string> linear{"--sequence-parallel", "--overlap", "--multiple-of"};
+    std::set<std::string> mlp = linear;
+    mlp.insert({"--activation", "--recompute", "--model", "--layer"});
+
+    Choices<Operator> choices;
+    for (const Operator& entry : {Operator{"column", run_column, linear}, Operator{"row", run_row, linear},
+                                  Operator{"mlp", run_mlp, mlp}, Operator{"tiled", run_tiled, {}}}) {
+        choices.emplace_back(entry.name, entry);
+    }
+    return choices;
+}
+
+void declare(Flags& flags, Operator& chosen, Request& request) {
+    flags.choice("OP", chosen, operators(), "The operator");
+    flags.text("--in", request.in, "FILE", "The inputs: whole tensors, with weights as [out, in]");
+    flags.text("--out", request.out, "FILE", "Where rank 0 writes the results");
+    flags.choice("--dtype", request.dtype, compute_types(), "The working type (default: that of x)");
+    flags.choice("--sequence-parallel", request.sequence_parallel, on_or_off(),
+                 "Whether ranks split the first axis of x (default: on)");
+    flags.choice("--overlap", request.overlap, overlaps(),
+                 "How communication hides behind GEMMs (default: auto)");
+    flags.integer("--multiple-of", request.multiple_of, "Shards are whole multiples of this (default: 1)", 1);
+    flags.choice("--activation", request.activation, activations(),
+                 "mlp: its activation (default: gelu-tanh)");
+    flags.choice("--recompute", request.recompute, Choices<int>{{"0", 0}, {"1", 1}, {"2", 2}},
+                 "mlp: how much backward recomputes (default: 0)");
+    flags.text("--model", request.model, "FOLDER",
+               "mlp: a Hugging Face model that gives weights and activation");
+    flags.integer("--layer", request.layer, "mlp: the model's layer, counted from 0");
+}
+
+void validate(const Flags& flags, const Operator& chosen, const Request& request) {
+    const std::set<std::string> for_all{"OP", "--in", "--out", "--dtype", "--device"};
+    for (const std::string& flag : flags.given()) {
+        require(for_all.contains(flag) || chosen.flags.contains(flag), "{} does not apply to {}", flag,
+                chosen.name);
+    }
+    require(!request.in.empty(), "--in is required");
+    require(!request.out.empty(), "--out is required");
+    require(!request.model || request.layer, "--model needs --layer");
+    require(request.model || !request.layer, "--layer needs --model");
+    require(!request.model || !request.activation,
+            "--activation does not apply with --model, which gives it");
+}
+
+// The write would find this out too, but only after all the work.
+void require_out_folder(const Request& request) {
+    const std::filesystem::path folder = std::filesystem::path(request.out).parent_path();
+    std::error_code error;
+    require(std::filesystem::is_directory(folder / ".", error), "{}: cannot write: there is no folder {}",
+            request.out, folder.native());
+}
+
+int run(const Job& job, const Operator& chosen, const Request& request) {
+    Stream stream = job.device().make_stream();
+    Inputs inputs(request.in);
+    if (job.is_root()) {
+        require_out_folder(request);
+        refuse_overwriting(inputs.file(), request);
+    }
+    job.rendezvous();
+
+    Outputs outputs;
+    chosen.run({request, job, stream, inputs, outputs});
+    stream.synchronize();
+    job.rendezvous();  // No file appears unless all ranks have succeeded.
+
+    if (job.is_root()) {
+        outputs.write(request.out, stream);
+        if (const std::vector<std::string> unread = inputs.unread(); !unread.empty()) {
+            fmt::print(stderr, "Note: {} does not use these tensors: {}\n", chosen.name,
+                       fmt::join(unread, ", "));
+        }
+    }
+    return exit_success;
+}
+
+}  // namespace
+
+void refuse_overwriting(const SafetensorsReader& source, const Request& request) {
+    for (const std::filesystem::path& file : source.files()) {
+        std::error_code error;
+        require(!std::filesystem::equivalent(file, request.out, error), "--out would replace the input {}",
+                file.native());
+    }
+}
+
+}  // namespace weft::tools
+
+int main(int argc, char** argv) {
+    using namespace weft::tools;
+    std::signal(SIGXFSZ,
+                SIG_IGN);  // A limit on file size then fails the write, which cleans up after itself.
+    Operator chosen;
+    Request request;
+    return run_tool(argc, argv,
+                    {.name = "weft-run",
+                     .description = "Runs one tensor-parallel operator on tensors from a safetensors file.",
+                     .declare = [&](Flags& flags) { declare(flags, chosen, request); },
+                     .validate = [&](const Flags& flags) { validate(flags, chosen, request); },
+                     .run = [&](const Job& job) { return run(job, chosen, request); }});
+}

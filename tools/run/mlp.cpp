@@ -1,0 +1,73 @@
+#include <weft/checkpoint.hpp>
+#include <weft/mlp.hpp>
+
+#include "run/layer_run.hpp"
+
+namespace weft::tools {
+namespace {
+
+std::vector<ParameterName> mlp_names() {
+    return {{"up.weight", "w1"}, {"up.bias", "b1"},     {"gate.weight", "wg"},
+            {"gate.bias", "bg"}, {"down.weight", "w2"}, {"down.bias", "b2"}};
+}
+
+ParallelMlp make_mlp(const Run& run, const LayerRun& step, MlpOptions options) {
+    options.dtype = step.dtype();
+    options.multiple_of = run.request.multiple_of;
+    options.parameters = step.parameter_options();
+    return {run.job.world(), options};
+}
+
+ParallelMlp mlp_from_file(const Run& run, const LayerRun& step) {
+    const Inputs& inputs = run.inputs;
+    const Activation activation = run.request.activation.value_or(Activation::gelu_tanh);
+    for (const char* name : {"wg", "bg"}) {
+        require(
+            is_gated(activation) || !inputs.has(name),
+            "{}: tensor '{}' belongs to a gate, but the activation is {}: pass --activation swiglu or geglu",
+            run.request.in, name, to_string(activation));
+    }
+    const MlpOptions options{.in_features = step.in_features(),
+                             .hidden_features = step.out_features("w1"),
+                             .out_features = inputs.matrix_shape("w2")[0],
+                             .activation = activation,
+                             .up_bias = inputs.has("b1"),
+                             .gate_bias = inputs.has("bg"),
+                             .down_bias = inputs.has("b2")};
+    require(options.hidden_features > 0 && options.out_features > 0,
+            "{}: tensors 'w1' and 'w2' must not be empty", run.request.in);
+    ParallelMlp mlp = make_mlp(run, step, options);
+    step.load(mlp, mlp_names());
+    return mlp;
+}
+
+ParallelMlp mlp_from_model(const Run& run, const LayerRun& step, const std::string& folder, int layer) {
+    for (const ParameterName& name : mlp_names()) {
+        require(!run.inputs.has(name.tensor),
+                "{}: tensor '{}' is in the file, but --model gives the weights: use one "
+                "or the other",
+                run.request.in, name.tensor);
+    }
+    const Checkpoint checkpoint(folder);
+    refuse_overwriting(checkpoint.tensors(), run.request);
+    const MlpOptions options = checkpoint.mlp_options(layer);
+    require(options.in_features == step.in_features(), "{}: tensor 'x' has {} features, but the model has {}",
+            run.request.in, step.in_features(), options.in_features);
+    ParallelMlp mlp = make_mlp(run, step, options);
+    load_mlp(mlp, checkpoint, layer, run.stream);
+    return mlp;
+}
+
+}  // namespace
+
+void run_mlp(const Run& run) {
+    const Request& request = run.request;
+    const LayerRun step(run, {"dy"});
+    ParallelMlp mlp = request.model && request.layer
+                          ? mlp_from_model(run, step, *request.model, *request.layer)
+                          : mlp_from_file(run, step);
+    step.execute(mlp, step.own_tokens(step.in_features()), step.own_tokens(mlp.options().out_features),
+                 mlp_names(), "mlp reads x, w1, b1, wg, bg, w2, b2 and dy");
+}
+
+}  // namespace weft::tools
