@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds the tools, and runs a checked and timed MLP step on several ranks: on GPUs
+# if there are any, else on the CPU. Arguments go to CMake.
+
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+# The GPUs that this build can use.
+gpu_count() {
+    if cache_matches '^WEFT_CUDA:.*=OFF$' || ! cache_matches '^CMAKE_CUDA_COMPILER:' ||
+        ! "$build_dir/bin/weft-bench" info --device cuda >/dev/null 2>&1; then
+        echo 0
+    elif [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+        awk -F, '{ print NF }' <<<"$CUDA_VISIBLE_DEVICES"
+    else
+        nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true
+    fi
+}
+
+install_build_packages
+configure "$@"
+build weft-run weft-bench
+
+gpus=$(gpu_count)
+if ((gpus > 0)); then
+    ranks=$((gpus > 1 ? gpus : 2))
+    job=(--device cuda --tokens 2048 --width 1024 --hidden 4096)
+else
+    ranks=4
+    job=(--device cpu --tokens 256 --width 256 --hidden 1024)
+fi
+say "mpirun -np $ranks $build_dir/bin/weft-bench mlp ${job[*]}"
+launch "$ranks" 900 "$build_dir/bin/weft-bench" mlp "${job[@]}"
+repeat_advice

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds everything, and runs all tests.
+
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+usage="usage: $0 [--device auto|cpu|cuda] [--ranks \"1 2 3 4\"] [--quick] [-DCMAKE_OPTION=VALUE...]
+  --ranks  the world sizes for weft-tests
+  --quick  only a few of the tools' tests, each of which starts a job"
+
+device=auto
+world_sizes=(1 2 3 4)
+selection=()
+cmake_arguments=()
+while (($# > 0)); do
+    case $1 in
+        --device) device=${2:?$usage} && shift ;;
+        --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
+        --quick) selection=(-m quick) ;;
+        -D*) cmake_arguments+=("$1") ;;
+        -h | --help) echo "$usage" && exit 0 ;;
+        *) die "unknown argument '$1'"$'\n'"$usage" ;;
+    esac
+    shift
+done
+
+install_build_packages
+use_python tests/tools/requirements.txt ml_dtypes numpy pytest safetensors
+configure "${cmake_arguments[@]}"
+build all
+
+for ranks in "${world_sizes[@]}"; do
+    say "weft-tests on $ranks rank(s)"
+    launch "$ranks" 1800 "$build_dir/bin/weft-tests" --device "$device"
+done
+
+say "The tools, end to end"
+"$python" -m pytest tests/tools --build-dir="$build_dir" --device="$device" "${selection[@]}"
+
+say "All tests passed"
+repeat_advice
