@@ -132,11 +132,6 @@ GuardedTensor::GuardedTensor(const Shape& shape, DType dtype, Stream& stream, co
                                        shape, strides, storage_.location()};
 }
 
-GuardedTensor::GuardedTensor(const Matrix& matrix, DType dtype, Stream& stream, const Layout& layout)
-    : GuardedTensor(matrix.shape(), dtype, stream, layout) {
-    assign(*this, matrix, stream);
-}
-
 Verdict GuardedTensor::guards_intact(Stream& stream) const {
     if (!storage_) {
         return {};

@@ -2,6 +2,7 @@
 
 // Moves reference matrices to and from a device, and judges results. Everything here waits for the stream.
 
+#include <concepts>
 #include <cstdint>
 #include <iosfwd>
 #include <string>
@@ -48,8 +49,12 @@ class GuardedTensor : public TensorView {
 public:
     GuardedTensor() = default;
     GuardedTensor(const Shape& shape, DType dtype, Stream& stream, const Layout& layout = {});
-    /// [height, width], holding `matrix`.
-    GuardedTensor(const Matrix& matrix, DType dtype, Stream& stream, const Layout& layout = {});
+    /// [height, width], holding `matrix`. A template, so that two sizes in braces mean a Shape.
+    GuardedTensor(const std::same_as<Matrix> auto& matrix, DType dtype, Stream& stream,
+                  const Layout& layout = {})
+        : GuardedTensor(matrix.shape(), dtype, stream, layout) {
+        assign(*this, matrix, stream);
+    }
 
     /// Whether nothing but the elements has been written. An absent tensor passes.
     Verdict guards_intact(Stream& stream) const;
