@@ -1,0 +1,83 @@
+#pragma once
+
+// A contest times several ways of doing one piece of work against each other.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "common/tool.hpp"
+#include "expectation.hpp"
+#include "platform.hpp"
+#include "settings.hpp"
+
+namespace weft::bench {
+
+/// What all contests of a run share.
+struct Session {
+    const tools::Job& job;
+    const Settings& settings;
+    Stream& stream;
+    Platform& platform;
+
+    /// Whether --variants leaves this one in.
+    bool wants(const std::string& variant) const;
+};
+
+struct Variant {
+    std::string name{};
+    Step step{};
+    Expectations expectations{};
+    bool is_baseline = false;             ///< Every row shows its ratio to each baseline.
+    bool uses_library = true;             ///< Only then is its peak memory known.
+    std::function<std::string()> plan{};  ///< Optional. Called after a first step.
+};
+
+/// The sizes and options that define the work, in the order to show them.
+using Description = std::vector<
+    std::pair<std::string, std::variant<std::int64_t, bool, std::string, std::vector<std::int64_t>>>>;
+
+struct Contest {
+    std::string name{};
+    Description shape{};
+    double flops = 0;  ///< Per step and rank.
+    int steps = 1;     ///< How many steps one call of a variant's `step` makes.
+    /// Tensors that only the benchmark needs, to be left out of peak memory.
+    std::int64_t unrelated_bytes = 0;
+    std::vector<Variant> variants{};
+};
+
+struct Timing {
+    double median_us = 0;
+    double min_us = 0;
+    double max_us = 0;
+    int rounds = 0;
+};
+
+struct Result {
+    std::string variant{};
+    bool is_baseline = false;
+    std::string fault{};  ///< Empty if it passed its check on all ranks. Only then was it timed.
+    Timing timing{};
+    std::optional<std::int64_t> peak_bytes{};
+    std::string plan{};
+};
+
+struct Outcome {
+    std::string name{};
+    Description shape{};
+    double flops = 0;
+    std::vector<Result> results{};
+};
+
+/// Collective. Checks each wanted variant, then times those that passed, interleaved.
+Outcome hold(const Contest& contest, const Session& session);
+
+/// One contest, whose tensors exist only during the call.
+using Entry = std::function<Outcome(const Session&)>;
+
+}  // namespace weft::bench

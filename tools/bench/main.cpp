@@ -1,0 +1,100 @@
+// weft-bench: the microbenchmarks. docs/benchmarks.md has the flags and the method.
+
+#include <algorithm>
+#include <optional>
+
+#include <fmt/core.h>
+
+#include <weft/error.hpp>
+
+#include "report.hpp"
+#include "suite.hpp"
+
+namespace weft::bench {
+namespace {
+
+class Bench {
+public:
+    void declare(tools::Flags& flags) {
+        tools::Choices<Suite> suites;
+        for (const Suite& suite : {mlp_suite(), gemm_suite(), tiled_suite(), Suite{.name = "info"}}) {
+            suites.emplace_back(suite.name, suite);
+        }
+        flags.choice("SUITE", suite_, suites, "What to time; info describes the machine");
+        settings_.declare(flags);
+    }
+
+    void validate(const tools::Flags& flags) {
+        std::vector<std::string> allowed = suite_.flags;
+        allowed.insert(allowed.end(), {"SUITE", "--device", "--json"});
+        if (!is_info()) {
+            allowed.insert(allowed.end(), {"--preset", "--tokens", "--width", "--hidden", "--dtype",
+                                           "--variants", "--seconds", "--rounds", "--graph"});
+        }
+        for (const std::string& flag : flags.given()) {
+            if (std::ranges::find(allowed, flag) == allowed.end()) {
+                throw InvalidArgument(fmt::format("{} does not apply to {}", flag, suite_.name));
+            }
+        }
+        for (const std::string& variant : split_list(settings_.variants)) {
+            index_of("--variants", variant, suite_.variants);
+        }
+        if (!is_info()) {
+            entries_ = suite_.entries(settings_);
+        }
+    }
+
+    int run(const tools::Job& job) const {
+        Stream stream = job.device().make_stream();
+        const std::unique_ptr<Platform> platform = make_platform(stream);
+        const Session session{job, settings_, stream, *platform};
+        std::optional<Report> report;
+        if (job.is_root()) {
+            report.emplace(suite_.name, session);
+            if (is_info()) {
+                report->add_info();
+            } else if (job.device().kind() == DeviceKind::cpu && !settings_.has_shape()) {
+                fmt::print(stderr,
+                           "Note: presets are sized for a GPU. On the CPU, prefer --tokens, --width and "
+                           "--hidden.\n");
+            }
+        }
+        job.rendezvous();
+
+        bool all_correct = true;
+        for (const Entry& entry : entries_) {
+            const Outcome outcome = entry(session);
+            if (outcome.results.empty()) {
+                throw InvalidArgument(fmt::format("--variants {} names none that runs on {}",
+                                                  settings_.variants, to_string(job.device().location())));
+            }
+            all_correct &=
+                std::ranges::all_of(outcome.results, [](const Result& row) { return row.fault.empty(); });
+            if (report) {
+                report->add(outcome);
+            }
+        }
+        return all_correct ? tools::exit_success : tools::exit_failed;
+    }
+
+private:
+    bool is_info() const { return suite_.entries == nullptr; }
+
+    Suite suite_;
+    Settings settings_;
+    std::vector<Entry> entries_;
+};
+
+}  // namespace
+}  // namespace weft::bench
+
+int main(int argc, char** argv) {
+    using weft::bench::Bench;
+    Bench bench;
+    return weft::tools::run_tool(argc, argv,
+                                 {.name = "weft-bench",
+                                  .description = "Checks and times Weft's operators against their baselines.",
+                                  .declare = std::bind_front(&Bench::declare, &bench),
+                                  .validate = std::bind_front(&Bench::validate, &bench),
+                                  .run = std::bind_front(&Bench::run, &bench)});
+}

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <weft/mlp.hpp>
+
+#include "expectation.hpp"
+
+namespace weft::bench {
+
+/// The activations of a sequence-parallel step. Without backward, dy and dx are absent.
+struct MlpActivations {
+    Range own_tokens{};
+    TensorView x{};   ///< All tokens.
+    TensorView dy{};  ///< All tokens.
+    TensorView y{};   ///< This rank's.
+    TensorView dx{};  ///< This rank's.
+};
+
+/// Collective. Sampled entries of every result of one step, in fp64, for one pass over each input.
+Expectations expect_mlp(const ParallelMlp& mlp, const MlpActivations& activations, Stream& stream);
+
+}  // namespace weft::bench

@@ -1,0 +1,163 @@
+// One step of the sequence-parallel MLP, against the bare GEMMs inside it.
+
+#include <utility>
+
+#include <weft/fill.hpp>
+#include <weft/mlp.hpp>
+
+#include "mlp_presets.hpp"
+#include "mlp_reference.hpp"
+#include "suite.hpp"
+#include "workload.hpp"
+
+namespace weft::bench {
+namespace {
+
+struct Product {
+    const char* name;
+    TensorView a;
+    TensorView b;
+    TensorView d;
+};
+
+/// A step's GEMMs with gate and up merged, and no bias, activation or communication. As in the real step,
+/// each reads what an earlier one has just written.
+Variant make_floor(const MlpShape& shape, const MlpActivations& data, const Rotation& rotation,
+                   TensorStore& store, const Session& session) {
+    const auto first_hidden_elements = [&](const TensorView& merged) {
+        const TensorView flat = merged.reshaped({merged.element_count()});
+        return flat.rows({0, shape.tokens * shape.hidden}).reshaped({shape.tokens, shape.hidden});
+    };
+    const TensorView z = store.random({shape.tokens, shape.merged_hidden()});
+    const TensorView h = first_hidden_elements(z);
+    const TensorView y = store.random(data.x.shape());
+
+    std::vector<std::vector<Product>> copies;
+    for (int copy = 0; copy < rotation.copies; ++copy) {
+        const TensorView up =
+            store.random({shape.merged_hidden(), shape.width}, weight_deviation(shape.width));
+        const TensorView down = store.random({shape.width, shape.hidden}, weight_deviation(shape.hidden));
+        std::vector<Product>& products = copies.emplace_back();
+        products = {{"z", data.x, up.transposed(), z}, {"y", h, down.transposed(), y}};
+        if (!shape.forward_only) {
+            const TensorView dz = store.random(z.shape());
+            products.insert(products.end(), {{"dw2", data.dy.transposed(), h, store.random(down.shape())},
+                                             {"dh", data.dy, down, first_hidden_elements(dz)},
+                                             {"dx", dz, up, store.random(y.shape())},
+                                             {"dw1", dz.transposed(), data.x, store.random(up.shape())}});
+        }
+    }
+    const Step step = rotation.over([copies, &session](std::size_t copy) {
+        for (const Product& product : copies[copy]) {
+            session.platform.bare_gemm(product.a, product.b, product.d, /*accumulate=*/false);
+        }
+    });
+    step();  // Gives the later products their inputs.
+    Expectations expectations;
+    for (const Product& product : copies.back()) {
+        expectations.push_back(expect_product(product.name, product.a, product.b, product.d, session.stream));
+    }
+    return bare_variant("floor", step, std::move(expectations));
+}
+
+ParallelMlp make_layer(const MlpShape& shape, std::uint64_t seed, const Session& session) {
+    const auto initialize = [&](const Parameter& parameter, Stream& stream) {
+        const Shape& whole = parameter.shard.global_shape;
+        const double deviation = whole.axes() == 2 ? weight_deviation(whole[1]) : 0.25;
+        fill_normal(parameter.value, 0, static_cast<float>(deviation), stream,
+                    {.seed = seed + std::hash<std::string>()(parameter.name), .shard = parameter.shard});
+    };
+    return {session.job.world(),
+            {.in_features = shape.width,
+             .hidden_features = shape.hidden * session.job.world().size(),
+             .activation = shape.activation,
+             .dtype = session.settings.dtype,
+             .up_bias = shape.bias,
+             .gate_bias = shape.bias && is_gated(shape.activation),
+             .down_bias = shape.bias,
+             .parameters = {.gradients = !shape.forward_only, .custom_initializer = initialize}}};
+}
+
+Outcome time_mlp(const MlpShape& shape, const Session& session) {
+    const Settings& settings = session.settings;
+    const Group& world = session.job.world();
+    const auto bytes_in_use = [&] { return session.job.device().memory_usage().in_use; };
+    const std::int64_t weights = shape.width * (shape.merged_hidden() + shape.hidden);
+    const Rotation rotation = shape.forward_only
+                                  ? Rotation::plan(shape.tokens, weights * size_of(settings.dtype), session)
+                                  : Rotation();
+
+    // Every rank makes all of x and dy, for the floor and the reference. The layer sees its own rows only.
+    TensorStore store(settings.dtype, session.stream, 1);
+    const Range own = Partition::balanced(shape.tokens, world.size()).range(world.rank());
+    MlpActivations data{.own_tokens = own,
+                        .x = store.random({shape.tokens, shape.width}),
+                        .y = store.random({own.size(), shape.width})};
+    if (!shape.forward_only) {
+        data.dy = store.random(data.x.shape());
+        data.dx = store.random(data.y.shape());
+    }
+    std::vector<ParallelMlp> layers;
+    layers.push_back(make_layer(shape, 0, session));
+    const std::int64_t others_rows = data.x.bytes() - data.y.bytes() + data.dy.bytes() - data.dx.bytes();
+    const std::int64_t before_copies = bytes_in_use();
+    while (std::ssize(layers) < rotation.copies) {
+        layers.push_back(make_layer(shape, layers.size(), session));
+    }
+
+    Contest contest{.name = shape.name,
+                    .shape = shape.description(),
+                    .flops = (shape.forward_only ? 2 : 6) * static_cast<double>(shape.tokens) *
+                             static_cast<double>(weights),
+                    .steps = rotation.steps,
+                    .unrelated_bytes = others_rows + bytes_in_use() - before_copies};
+    contest.shape.emplace_back("recompute", std::int64_t{settings.recompute});
+    const Expectations expectations = expect_mlp(layers.back(), data, session.stream);
+    add_library_variants(contest, session, all_forced_paths, [&](const GemmPolicy& policy) {
+        const ForwardOptions options{.total_tokens = shape.tokens,
+                                     .overlap = settings.overlap,
+                                     .recompute = settings.recompute,
+                                     .inference = shape.forward_only,
+                                     .policy = policy};
+        const auto step = [&, options](std::size_t copy) {
+            Saved saved = layers[copy].forward(data.x.rows(own), data.y, session.stream, options);
+            if (!shape.forward_only) {
+                layers[copy].backward(std::move(saved), data.dy.rows(own), data.dx, session.stream);
+            }
+        };
+        return Variant{.step = rotation.over(step), .expectations = expectations};
+    });
+
+    TensorStore floor_store(settings.dtype, session.stream, 2);
+    if (session.wants("floor")) {
+        contest.variants.insert(contest.variants.begin() + 1,
+                                make_floor(shape, data, rotation, floor_store, session));
+        contest.unrelated_bytes += floor_store.bytes();
+    }
+    return hold(contest, session);
+}
+
+std::vector<Entry> mlp_entries(const Settings& settings) {
+    const std::vector<MlpShape> shapes =
+        settings.has_shape() ? std::vector<MlpShape>{{"custom", parse_size("--tokens", settings.tokens),
+                                                      parse_size("--width", settings.width),
+                                                      parse_size("--hidden", settings.hidden)}}
+                             : select("--preset", settings.presets, mlp_presets());
+    std::vector<Entry> entries;
+    entries.reserve(shapes.size());
+    for (const MlpShape& shape : shapes) {
+        entries.emplace_back(std::bind_front(time_mlp, shape.adjusted(settings)));
+    }
+    return entries;
+}
+
+}  // namespace
+
+Suite mlp_suite() {
+    return {.name = "mlp",
+            .flags = {"--activation", "--bias", "--recompute", "--forward-only", "--overlap"},
+            .variants = {"weft", "floor", "hopper", "cublaslt-epilogue", "cublaslt-unfused"},
+            .entries = mlp_entries};
+}
+
+}  // namespace weft::bench

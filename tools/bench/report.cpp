@@ -1,0 +1,202 @@
+#include "report.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <utility>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <weft/error.hpp>
+
+#include "mlp_presets.hpp"
+
+namespace weft::bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Table = std::vector<std::vector<std::string>>;
+
+Json to_json(const Description& description) {
+    Json object = Json::object();
+    for (const auto& field : description) {
+        std::visit([&](const auto& value) { object[field.first] = value; }, field.second);
+    }
+    return object;
+}
+
+/// "tokens 16, activation relu, bias". Switches that are off are left out.
+std::string to_text(const Description& description) {
+    std::vector<std::string> parts;
+    const Json object = to_json(description);
+    for (const auto& [name, value] : object.items()) {
+        if (!value.is_boolean()) {
+            parts.push_back(name + " " + (value.is_string() ? value.get<std::string>() : value.dump()));
+        } else if (value.get<bool>()) {
+            parts.push_back(name);
+        }
+    }
+    return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+double teraflops(const Outcome& outcome, const Result& result) {
+    return outcome.flops / result.timing.median_us * 1e-6;
+}
+
+std::vector<Result> timed_baselines(const Outcome& outcome) {
+    std::vector<Result> baselines;
+    std::ranges::copy_if(outcome.results, std::back_inserter(baselines),
+                         [](const Result& result) { return result.is_baseline && result.fault.empty(); });
+    return baselines;
+}
+
+/// The first column is aligned to the left, the last is free text, and the others are aligned to the right.
+void print_aligned(const Table& table) {
+    std::vector<std::size_t> widths(table.front().size());
+    for (const std::vector<std::string>& row : table) {
+        for (std::size_t column = 0; column + 1 < row.size(); ++column) {
+            widths[column] = std::max(widths[column], row[column].size());
+        }
+    }
+    for (const std::vector<std::string>& row : table) {
+        fmt::print("  {:<{}}", row.front(), widths.front());
+        for (std::size_t column = 1; column + 1 < row.size(); ++column) {
+            fmt::print("  {:>{}}", row[column], widths[column]);
+        }
+        fmt::print("{}{}\n", row.back().empty() ? "" : "  ", row.back());
+    }
+}
+
+void print_table(const Outcome& outcome) {
+    const std::vector<Result> baselines = timed_baselines(outcome);
+    Table table{{"variant", "median us", "min", "max", "TFLOP/s", "peak MiB", "check"}};
+    for (const Result& baseline : baselines) {
+        table.front().push_back("/" + baseline.variant);
+    }
+    table.front().emplace_back();
+    for (const Result& result : outcome.results) {
+        if (!result.fault.empty()) {
+            table.push_back({result.variant, fmt::format("FAILED: {} {}", result.fault, result.plan)});
+            continue;
+        }
+        const Timing& timing = result.timing;
+        const double rate = teraflops(outcome, result);
+        table.push_back(
+            {result.variant, fmt::format("{:.1f}", timing.median_us), fmt::format("{:.1f}", timing.min_us),
+             fmt::format("{:.1f}", timing.max_us), fmt::format("{:.{}f}", rate, rate < 10 ? 3 : 1),
+             result.peak_bytes ? fmt::format("{:.1f}", static_cast<double>(*result.peak_bytes) / (1 << 20))
+                               : "-",
+             "ok"});
+        for (const Result& baseline : baselines) {
+            table.back().push_back(fmt::format("{:.3f}", timing.median_us / baseline.timing.median_us));
+        }
+        table.back().push_back(result.plan);
+    }
+    fmt::print("\n{}: {}\n", outcome.name, to_text(outcome.shape));
+    print_aligned(table);
+}
+
+Json to_json(const std::string& suite, DType dtype, const Outcome& outcome, const Result& result) {
+    Json row{{"suite", suite},
+             {"name", outcome.name},
+             {"shape", to_json(outcome.shape)},
+             {"dtype", to_string(dtype)},
+             {"variant", result.variant},
+             {"correct", result.fault.empty()}};
+    if (!result.plan.empty()) {
+        row["plan"] = result.plan;
+    }
+    if (!result.fault.empty()) {
+        row["fault"] = result.fault;
+        row["median_us"] = row["min_us"] = row["max_us"] = nullptr;
+        return row;
+    }
+    row["median_us"] = result.timing.median_us;
+    row["min_us"] = result.timing.min_us;
+    row["max_us"] = result.timing.max_us;
+    row["rounds"] = result.timing.rounds;
+    row["tflops"] = teraflops(outcome, result);
+    row["peak_bytes"] = result.peak_bytes ? Json(*result.peak_bytes) : Json();
+    row["ratios"] = Json::object();
+    for (const Result& baseline : timed_baselines(outcome)) {
+        row["ratios"][baseline.variant] = result.timing.median_us / baseline.timing.median_us;
+    }
+    return row;
+}
+
+/// Where the file is written before it takes its own name.
+std::string draft_of(const std::string& path) {
+    return path + ".part";
+}
+
+}  // namespace
+
+Report::Report(std::string suite, const Session& session) : suite_(std::move(suite)), session_(session) {
+    if (const std::string& path = session.settings.json; !path.empty()) {
+        if (std::filesystem::is_directory(path) || !std::ofstream(draft_of(path))) {
+            throw FileError(fmt::format("--json: cannot write {}", path));
+        }
+        std::filesystem::remove(draft_of(path));
+    }
+    const int ranks = session.job.world().size();
+    fmt::print("weft-bench {}: {} rank{} on {}\n", suite_, ranks, ranks == 1 ? "" : "s",
+               session.job.device().name());
+    std::fflush(stdout);
+}
+
+void Report::add(const Outcome& outcome) {
+    print_table(outcome);
+    std::fflush(stdout);
+    outcomes_.push_back(outcome);
+    write_json(/*with_presets=*/false);
+}
+
+void Report::add_info() {
+    Table facts{{"visible_gpus", std::to_string(Device::cuda_count())}};
+    for (const auto& [name, value] : session_.platform.facts()) {
+        facts.push_back({name, value});
+    }
+    print_aligned(facts);
+    Table presets;
+    for (const MlpShape& preset : mlp_presets()) {
+        presets.push_back({preset.name, to_text(preset.description())});
+    }
+    fmt::print("\nMLP presets:\n");
+    print_aligned(presets);
+    write_json(/*with_presets=*/true);
+}
+
+void Report::write_json(bool with_presets) const {
+    const std::string& path = session_.settings.json;
+    if (path.empty()) {
+        return;
+    }
+    Json document{{"device", session_.job.device().name()},
+                  {"world_size", session_.job.world().size()},
+                  {"shares_gpus", session_.job.context().shares_gpus()},
+                  {"rows", Json::array()}};
+    for (const auto& [name, value] : session_.platform.facts()) {
+        document["machine"][name] = value;
+    }
+    for (const Outcome& outcome : outcomes_) {
+        for (const Result& result : outcome.results) {
+            document["rows"].push_back(to_json(suite_, session_.settings.dtype, outcome, result));
+        }
+    }
+    if (with_presets) {
+        for (const MlpShape& preset : mlp_presets()) {
+            document["mlp_presets"][preset.name] = to_json(preset.description());
+        }
+    }
+    std::ofstream file(draft_of(path));
+    file << document.dump(1) << '\n';
+    file.close();
+    if (!file || std::rename(draft_of(path).c_str(), path.c_str()) != 0) {
+        std::remove(draft_of(path).c_str());
+        throw FileError(fmt::format("--json: cannot write {}", path));
+    }
+}
+
+}  // namespace weft::bench

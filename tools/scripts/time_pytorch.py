@@ -1,0 +1,302 @@
+#!/usr/bin/env python3
+"""Times PyTorch eager and torch.compile on weft-bench's MLP presets, against bare torch.mm calls.
+
+The method is weft-bench's (docs/benchmarks.md), so compare each tool's ratio to its own floor.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+Tensors = list[torch.Tensor]
+Mlp = Callable[..., torch.Tensor]
+
+DTYPE = torch.bfloat16
+SAMPLE_MS = 4.0
+# The relative L2 error against fp32 that a few roundings to bf16 stay within.
+TOLERANCE = 2e-2
+
+
+@dataclass(frozen=True)
+class Shape:
+    tokens: int
+    width: int
+    hidden: int
+    activation: str
+    bias: bool
+    forward_only: bool
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    @property
+    def merged_hidden(self) -> int:
+        return 2 * self.hidden if self.gated else self.hidden
+
+    @property
+    def weight_count(self) -> int:
+        return self.width * (self.merged_hidden + self.hidden)
+
+
+def gelu_mlp(
+    x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, up_bias: torch.Tensor, down_bias: torch.Tensor
+) -> torch.Tensor:
+    hidden = functional.gelu(functional.linear(x, up, up_bias), approximate="tanh")
+    return functional.linear(hidden, down, down_bias)
+
+
+def swiglu_mlp(x: torch.Tensor, gate_and_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    gate, up = functional.linear(x, gate_and_up).chunk(2, dim=-1)
+    return functional.linear(functional.silu(gate) * up, down)
+
+
+def split_swiglu_mlp(
+    x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor
+) -> torch.Tensor:
+    return functional.linear(functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down)
+
+
+def eager_mlps(shape: Shape) -> dict[str, Mlp]:
+    """A gated MLP comes in both common forms: gate and up in one weight, and in two."""
+    return {"eager": swiglu_mlp, "eager-split": split_swiglu_mlp} if shape.gated else {"eager": gelu_mlp}
+
+
+def read_presets(bench: Path) -> dict[str, Shape]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "info.json"
+        command = [str(bench.resolve()), "info", "--device", "cpu", "--json", str(path)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return {name: Shape(**fields) for name, fields in json.loads(path.read_text())["mlp_presets"].items()}
+
+
+def random(*size: int, deviation: float = 1.0) -> torch.Tensor:
+    return torch.empty(size, dtype=DTYPE, device="cuda").normal_(0, deviation)
+
+
+def random_parameters(shape: Shape, split: bool = False) -> Tensors:
+    if (shape.activation, shape.bias) not in (("gelu-tanh", True), ("swiglu", False)):
+        raise ValueError(f"no PyTorch model for {shape}")
+    heights = [shape.hidden, shape.hidden] if split else [shape.merged_hidden]
+    parameters = [random(height, shape.width, deviation=shape.width**-0.5) for height in heights]
+    parameters.append(random(shape.width, shape.hidden, deviation=shape.hidden**-0.5))
+    if shape.bias:
+        parameters += [random(shape.hidden, deviation=0.25), random(shape.width, deviation=0.25)]
+    return parameters
+
+
+def weight_rotation(shape: Shape) -> tuple[int, int]:
+    """Copies of the weights, and steps per replay. Decode must not find its weights in L2."""
+    if not shape.forward_only:
+        return 1, 1
+    cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    copies = 5 * cache_bytes // (shape.weight_count * DTYPE.itemsize) + 2
+    return copies, math.ceil(32 / copies) * copies
+
+
+def run_step(mlp: Mlp, inputs: Tensors, dy: torch.Tensor | None) -> Tensors:
+    """y, and given dy the gradients of x and of each parameter."""
+    if dy is None:
+        with torch.no_grad():
+            return [mlp(*inputs)]
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    y = mlp(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+
+
+def make_floor(shape: Shape, x: torch.Tensor, dy: torch.Tensor | None) -> Callable[[Tensors], Tensors]:
+    """The bare GEMMs of a step, each reading what an earlier one has just written."""
+    z = random(shape.tokens, shape.merged_hidden)
+    dz = random(*z.shape)
+    h, dh = (tensor.view(-1)[: shape.tokens * shape.hidden].view(shape.tokens, -1) for tensor in (z, dz))
+
+    def step(parameters: Tensors) -> Tensors:
+        up, down = parameters[:2]
+        torch.mm(x, up.t(), out=z)
+        y = torch.mm(h, down.t())
+        if dy is None:
+            return [y]
+        down_gradient = torch.mm(dy.t(), h)
+        torch.mm(dy, down, out=dh)
+        return [y, down_gradient, torch.mm(dz, up), torch.mm(dz.t(), x)]
+
+    return step
+
+
+def peak_bytes(mlp: Mlp, shape: Shape) -> int:
+    """All that one warmed-up step holds at once. Call it while no other tensor exists."""
+    inputs = [random(shape.tokens, shape.width), *random_parameters(shape, mlp is split_swiglu_mlp)]
+    dy = None if shape.forward_only else random(shape.tokens, shape.width)
+    run_step(mlp, inputs, dy)
+    torch.cuda.reset_peak_memory_stats()
+    run_step(mlp, inputs, dy)
+    return int(torch.cuda.max_memory_allocated())
+
+
+class Replay:
+    """A CUDA graph of steps over rotating weights. It keeps alive all that the graph reads."""
+
+    def __init__(self, step: Callable[[Tensors], Tensors], copies: list[Tensors], steps: int) -> None:
+        self.step = step
+        self.copies = copies
+        for _ in range(3):
+            step(copies[0])
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
+            for index in range(steps):
+                self.results = step(copies[index % len(copies)])
+
+    def matches(self, expected: Tensors) -> bool:
+        for result in self.results:
+            result.fill_(math.nan)
+        self.graph.replay()
+        return all(
+            bool((result.float() - truth).norm() <= TOLERANCE * truth.norm())
+            for result, truth in zip(self.results, expected, strict=True)
+        )
+
+
+def sample(replays: list[Replay], rounds: int, calls: int) -> list[list[float]]:
+    """Milliseconds per replay, as [variant][round]. The order rotates, and reverses every other round."""
+    spans = []
+    for turn in range(rounds):
+        order = [(turn // 2 + place) % len(replays) for place in range(len(replays))]
+        for index in order[:: -1 if turn % 2 else 1]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            for _ in range(calls):
+                replays[index].graph.replay()
+            end.record()
+            spans.append((index, start, end))
+    torch.cuda.synchronize()
+    times: list[list[float]] = [[] for _ in replays]
+    for index, start, end in spans:
+        times[index].append(start.elapsed_time(end) / calls)
+    return times
+
+
+def time_interleaved(replays: list[Replay], seconds: float) -> list[list[float]]:
+    trial = [min(times) for times in sample(replays, 2, 1)]
+    calls = max(round(SAMPLE_MS / min(trial)), 1)
+    rounds = max(int(seconds * 1e3 / (sum(trial) * calls)), 3)
+    warm_up = rounds // 6
+    return [times[warm_up:] for times in sample(replays, warm_up + rounds, calls)]
+
+
+def time_preset(
+    name: str, shape: Shape, peaks: dict[str, int], seconds: float, with_compile: bool
+) -> list[dict[str, Any]]:
+    mlps = eager_mlps(shape)
+    merged_mlp = mlps["eager"]
+    if with_compile:
+        torch.compiler.reset()
+        mlps["compile"] = torch.compile(merged_mlp, dynamic=False, fullgraph=True)
+
+    copy_count, steps = weight_rotation(shape)
+    x = random(shape.tokens, shape.width)
+    dy = None if shape.forward_only else random(shape.tokens, shape.width)
+    merged = [random_parameters(shape) for _ in range(copy_count)]
+    replays = {"floor": Replay(make_floor(shape, x, dy), merged, steps)}
+    correct = {"floor": True}
+    for variant, mlp in mlps.items():
+        split = mlp is split_swiglu_mlp
+        copies = [random_parameters(shape, split) for _ in merged] if split else merged
+
+        def step(parameters: Tensors, mlp: Mlp = mlp) -> Tensors:
+            return run_step(mlp, [x, *parameters], dy)
+
+        replays[variant] = Replay(step, copies, steps)
+        wide = [tensor.float() for tensor in (x, *copies[-1])]
+        expected = run_step(mlp if split else merged_mlp, wide, None if dy is None else dy.float())
+        correct[variant] = replays[variant].matches(expected)
+
+    times = dict(zip(replays, time_interleaved(list(replays.values()), seconds), strict=True))
+    to_us = 1e3 / steps
+    flops = (2 if shape.forward_only else 6) * shape.tokens * shape.weight_count
+    return [
+        {
+            "suite": "mlp",
+            "name": name,
+            "shape": asdict(shape),
+            "variant": variant,
+            "correct": correct[variant],
+            "median_us": statistics.median(samples) * to_us,
+            "min_us": min(samples) * to_us,
+            "max_us": max(samples) * to_us,
+            "tflops": flops / (statistics.median(samples) * to_us) * 1e-6,
+            "peak_bytes": peaks.get(variant),
+            "ratios": {"floor": statistics.median(samples) / statistics.median(times["floor"])},
+        }
+        for variant, samples in times.items()
+    ]
+
+
+def print_row(row: dict[str, Any]) -> None:
+    peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}"
+    print(
+        f"{row['name']:<22}{row['variant']:<12}{row['median_us']:>10.1f}{row['tflops']:>9.1f}{peak:>10}"
+        f"{row['ratios']['floor']:>8.3f}{'' if row['correct'] else '  FAILED its check'}",
+        flush=True,
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_bench = Path(__file__).resolve().parents[2] / "build/bin/weft-bench"
+    parser.add_argument(
+        "--bench", type=Path, default=default_bench, help="weft-bench, which lists the presets"
+    )
+    parser.add_argument("--preset", help="names separated by commas (default: all)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each preset")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    arguments = parser.parse_args()
+    if not arguments.bench.is_file():
+        parser.error(f"{arguments.bench} does not exist: build Weft, or pass --bench")
+    presets = read_presets(arguments.bench)
+    names = arguments.preset.split(",") if arguments.preset else list(presets)
+    for name in names:
+        if name not in presets:
+            parser.error(f"--preset must be among {', '.join(presets)}, not '{name}'")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+
+    torch.manual_seed(0)
+    # Graphs need a stream other than the default one. With only one, cuBLAS's workspaces are counted once.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    rows: list[dict[str, Any]] = []
+    report = {
+        "device": torch.cuda.get_device_name(),
+        "world_size": 1,
+        "torch": torch.__version__,
+        "rows": rows,
+    }
+    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}")
+    print(f"{'preset':<22}{'variant':<12}{'median us':>10}{'TFLOP/s':>9}{'peak MiB':>10}{'/floor':>8}")
+    # Before any graph exists. Inference goes first, since autograd's thread gets a workspace of its own.
+    peaks = {
+        name: {variant: peak_bytes(mlp, presets[name]) for variant, mlp in eager_mlps(presets[name]).items()}
+        for name in sorted(names, key=lambda name: not presets[name].forward_only)
+    }
+    for name in names:
+        for row in time_preset(name, presets[name], peaks[name], arguments.seconds, not arguments.no_compile):
+            print_row(row)
+            rows.append(row)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    return 0 if all(row["correct"] for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
