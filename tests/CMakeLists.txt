@@ -1,6 +1,7 @@
 find_package(Catch2 REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp *.cu)
+list(FILTER sources EXCLUDE REGEX "^programs/")
 if(NOT WEFT_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "(^|/)cuda/")
 endif()
@@ -24,9 +25,28 @@ set(launcher_environment
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
   OPENBLAS_NUM_THREADS=1)
 
+# weft_add_mpi_test(name ranks seconds target [arguments ...])
+function(weft_add_mpi_test name ranks seconds target)
+  add_test(NAME ${name}
+    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:${target}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "${launcher_environment}" PROCESSORS ${ranks} TIMEOUT ${seconds})
+endfunction()
+
 foreach(ranks 1 2 3 4)
-  add_test(NAME ranks-${ranks}
-    COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:weft-tests>)
-  set_tests_properties(ranks-${ranks} PROPERTIES
-    ENVIRONMENT "${launcher_environment}" PROCESSORS ${ranks} TIMEOUT 1200)
+  weft_add_mpi_test(ranks-${ranks} ${ranks} 1200 weft-tests)
 endforeach()
+
+weft_add_mpi_test(one-rank-fails 2 60 weft-tests --device cpu "[fails-on-purpose]")
+set_tests_properties(one-rank-fails PROPERTIES PASS_REGULAR_EXPRESSION "rank 1: failure.*0 passed, 1 failed")
+
+# What takes a process of its own, since MPI starts only once in each.
+add_executable(weft-lifecycle programs/lifecycle.cpp)
+weft_set_build_options(weft-lifecycle)
+set_target_properties(weft-lifecycle PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(weft-lifecycle PRIVATE weft::weft MPI::MPI_CXX)
+foreach(scenario owns-mpi needs-threads outlives-mpi unwinds times-out)
+  weft_add_mpi_test(lifecycle-${scenario} 2 60 weft-lifecycle ${scenario})
+endforeach()
+# These two end without MPI_Finalize, which the launcher reports as a failure.
+set_tests_properties(lifecycle-unwinds lifecycle-times-out PROPERTIES PASS_REGULAR_EXPRESSION "as expected")

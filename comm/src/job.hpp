@@ -38,6 +38,8 @@ public:
     const Device& host_device() const { return host_device_; }
     const std::vector<Place>& places() const { return places_; }
     std::chrono::milliseconds timeout() const { return timeout_; }
+    /// Applies to waits in progress too.
+    void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
     /// Fails both devices, and with them every group: the ranks are no longer in step.
     void fail(const std::exception_ptr& failure) const noexcept;
@@ -56,7 +58,7 @@ private:
     Device host_device_;
     Device device_;
     std::vector<Place> places_;
-    std::chrono::milliseconds timeout_;
+    std::atomic<std::chrono::milliseconds> timeout_;
     std::atomic<int> free_channel_ = 1;  // The world has channel 0.
     std::mutex groups_mutex_;
     std::vector<std::weak_ptr<GroupState>> groups_;

@@ -1,0 +1,158 @@
+// A rank that skips a call, disagrees or leaves is an error on the others, and teardown returns.
+
+#include <atomic>
+#include <future>
+#include <stdexcept>
+#include <thread>
+
+#include "comm/fixtures.hpp"
+#include "group_state.hpp"
+#include "watchdog.hpp"
+
+namespace weft::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A stream whose operations a watchdog times, as it does NCCL's. They are stuck until it is released.
+struct StuckLane final : detail::Watched {
+    void inspect() override { backlog.inspect(); }
+    void release() noexcept override {
+        is_released = true;
+        is_released.notify_all();
+    }
+
+    detail::Backlog backlog;
+    std::atomic<bool> is_released = false;
+};
+
+bool is_last_rank() {
+    return world().rank() == world().size() - 1;
+}
+
+}  // namespace
+
+TEST_CASE("A skipped call times out, and the group then refuses work", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
+    const Context job = spare_context(device().kind());
+    Stream stream = job.device().make_stream();
+    const Tensor tensor = tensor_of({1}, DType::f64, stream);
+    CHECK(sum_over(job.world(), 1, stream) == world().size());
+    barrier();
+    set_timeout(job, 300ms);
+
+    check_times_out_without_last_rank("all_reduce", [&] {
+        job.world().all_reduce(tensor, tensor, stream);
+        stream.synchronize();
+    });
+    if (!is_last_rank()) {
+        CHECK(job.device().status() != nullptr);
+        CHECK(job.host_device().status() != nullptr);
+        CHECK_THROWS_NAMING(job.world().broadcast(tensor, 0, stream), CommError, "the world group");
+        CHECK_THROWS_NAMING(job.world().split(0), CommError, "the world group");
+    }
+}
+
+TEST_CASE("A host timeout names the call, the group and the missing rank", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
+    const Context job = spare_context(DeviceKind::cpu);
+    const std::optional<Group> pair = job.world().subgroup(std::vector{1, 0});
+    Stream stream =
+        Device::cpu().make_stream();  // Not the Context's device, yet it must hear of the failure.
+    if (pair) {
+        sum_over(*pair, 1, stream);
+        if (world().rank() == 1) {
+            set_timeout(job, 100ms);
+            CHECK_THROWS_NAMING(sum_over(*pair, 1, stream), Timeout, "all_reduce (rank 1)", "call 2",
+                                "world ranks {1, 0}", "0.1 s", "the group's rank 1");
+        }
+    }
+    barrier();
+}
+
+TEST_CASE("A split times out", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
+    const Context job = spare_context(DeviceKind::cpu);
+    set_timeout(job, 100ms);
+    check_times_out_without_last_rank("split", [&] { job.world().split(0); });
+}
+
+TEST_CASE("The time before a call can start does not count", "[comm][deadline]") {
+    const Context job = spare_context(DeviceKind::cpu);
+    Stream stream = job.device().make_stream();
+    const Tensor tensor = tensor_of({1}, DType::f32, stream);
+    std::promise<void> gate;
+    stream.enqueue([opened = gate.get_future().share()] { opened.wait(); });
+
+    set_timeout(job, 20ms);
+    job.world().all_reduce(tensor, tensor, stream);
+    std::this_thread::sleep_for(100ms);
+    set_timeout(job, 1min);
+    gate.set_value();
+    CHECK(read(tensor, stream) == Values(1, world().size()));
+}
+
+TEST_CASE("Ranks that disagree on a host size both get an error", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
+    const Context job = spare_context(DeviceKind::cpu);
+    Stream stream = job.device().make_stream();
+    const Tensor tensor = tensor_of(Values(is_last_rank() ? 9 : 8), DType::f32, stream);
+    job.world().all_reduce(tensor, tensor, stream);
+    CHECK_THROWS_NAMING(stream.synchronize(), CommError, "all_reduce", "disagree",
+                        is_last_rank() ? "expected 36 bytes" : "expected 32 bytes");
+    barrier();
+}
+
+TEST_CASE("An exception abandons the communication in flight", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
+    std::optional<Stream> stream;
+    Tensor tensor;
+    try {
+        const Context job = spare_context(DeviceKind::cpu);
+        stream = job.device().make_stream();
+        tensor = tensor_of({1}, DType::f32, *stream);
+        barrier();
+        if (is_last_rank()) {
+            job.world().all_reduce(tensor, tensor, *stream);
+            throw std::domain_error("this rank alone");
+        }
+        barrier();
+    } catch (const std::domain_error&) {
+        CHECK_THROWS_NAMING(stream->synchronize(), CommError, "exception", "in flight");
+        barrier();
+    }
+}
+
+TEST_CASE("The watchdog times an operation from its start, then fails the job and releases it",
+          "[comm][deadline]") {
+    const auto job = std::make_shared<detail::Job>(0, 40ms);
+    const auto roster = std::make_shared<detail::Roster>(detail::Roster{.job = job, .world_ranks = {0, 5}});
+    const auto lane = std::make_shared<StuckLane>();
+    detail::Watchdog watchdog(job);
+    watchdog.watch(lane);
+    Stream stream = job->device().make_stream();
+    const auto mark = [&] { return std::make_shared<Event>(stream.record()); };
+
+    const detail::SharedEvent finished = mark();
+    stream.synchronize();
+    lane->backlog.add({roster, "broadcast", 1}, finished, finished);
+    std::promise<void> gate;
+    stream.enqueue([opened = gate.get_future().share()] { opened.wait(); });
+    const detail::SharedEvent ready = mark();
+    stream.enqueue([lane] { lane->is_released.wait(false); });
+    lane->backlog.add({roster, "all_gather", 2}, ready, mark());
+
+    std::this_thread::sleep_for(200ms);
+    CHECK_FALSE(job->has_failed());
+    gate.set_value();
+    CHECK_THROWS_NAMING(stream.synchronize(), Timeout, "all_gather", "call 2", "{0, 5}");
+    lane->is_released.wait(false);
+}
+
+/// Hidden. A ctest entry runs it to see that the harness ends a run whose other ranks are waiting.
+TEST_CASE("One rank fails", "[.][fails-on-purpose]") {
+    REQUIRE(world().rank() != 1);
+    barrier();
+}
+
+}  // namespace weft::test

@@ -1,0 +1,124 @@
+// How a Context treats MPI's start and end. Each scenario takes a fresh job of two ranks.
+
+#include <chrono>
+#include <iostream>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include <mpi.h>
+
+#include <weft/context.hpp>
+#include <weft/error.hpp>
+#include <weft/fill.hpp>
+
+namespace {
+
+using namespace std::chrono_literals;
+
+const weft::ContextOptions on_cpu{.device = weft::DeviceKind::cpu};
+
+bool is_finalised() {
+    int finalised = 0;
+    MPI_Finalized(&finalised);
+    return finalised != 0;
+}
+
+bool context_is_refused(std::string_view words) {
+    try {
+        const weft::Context context(on_cpu);
+    } catch (const weft::CommError& error) {
+        return std::string_view(error.what()).find(words) != std::string_view::npos;
+    }
+    return false;
+}
+
+void all_reduce_once(const weft::Context& context) {
+    weft::Stream stream = context.device().make_stream();
+    const weft::Tensor values({4}, weft::DType::f32, stream);
+    weft::fill(values, 1, stream);
+    context.world().all_reduce(values, values, stream);
+    stream.synchronize();
+}
+
+/// The last Context finalises, whichever came first.
+bool owns_mpi() {
+    {
+        weft::Context context(on_cpu);
+        context = weft::Context(on_cpu);
+        all_reduce_once(context);
+    }
+    return is_finalised() && context_is_refused("finalised");
+}
+
+bool needs_threads() {
+    int level = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SINGLE, &level);
+    const bool is_refused = context_is_refused("MPI_THREAD_MULTIPLE");
+    MPI_Finalize();
+    return is_refused == (level < MPI_THREAD_SERIALIZED);
+}
+
+/// The caller finalises its own MPI while a Context is still in scope.
+bool outlives_mpi() {
+    int level = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
+    const weft::Context context(on_cpu);
+    all_reduce_once(context);
+    MPI_Finalize();
+    try {
+        all_reduce_once(context);
+    } catch (const weft::CommError&) {
+        return true;
+    }
+    return false;
+}
+
+/// Rank 1 leaves by an exception while rank 0 waits for it with minutes to go.
+bool unwinds() {
+    try {
+        const weft::Context context(on_cpu);
+        if (context.world().rank() == 1) {
+            throw std::domain_error("this rank alone");
+        }
+        all_reduce_once(context);
+    } catch (const std::domain_error&) {
+        return !is_finalised();
+    }
+    return false;
+}
+
+/// Rank 1 stalls, and rank 0 gets out of its Context without it.
+bool times_out() {
+    bool timed_out = false;
+    {
+        const weft::Context context({.device = weft::DeviceKind::cpu, .timeout = 3s});
+        if (context.world().rank() == 1) {
+            std::this_thread::sleep_for(5min);
+        }
+        try {
+            all_reduce_once(context);
+        } catch (const weft::Timeout&) {
+            timed_out = true;
+        }
+    }
+    return timed_out && !is_finalised();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+    const std::map<std::string, bool (*)()> scenarios{{"owns-mpi", owns_mpi},
+                                                      {"needs-threads", needs_threads},
+                                                      {"outlives-mpi", outlives_mpi},
+                                                      {"unwinds", unwinds},
+                                                      {"times-out", times_out}};
+    const bool passed = scenarios.at(argc == 2 ? argv[1] : "")();
+    std::cout << (passed ? "as expected\n" : "wrong\n") << std::flush;
+    return passed ? 0 : 1;
+} catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+}
