@@ -87,6 +87,24 @@ private:
     std::int64_t values_ = 0;
 };
 
+// Python writes NaN and Infinity bare, which JSON forbids. Weft reads no real number from these files, so any
+// other will do, and one of the same length keeps the positions in messages.
+void replace_non_finite(std::string& text) {
+    bool in_string = false;
+    for (std::size_t at = 0; at < text.size(); ++at) {
+        const std::string_view rest = std::string_view(text).substr(at);
+        if (rest.front() == '"') {
+            in_string = !in_string;
+        } else if (in_string) {
+            at += rest.front() == '\\' ? 1 : 0;
+        } else if (rest.starts_with("NaN")) {
+            text.replace(at, 3, "0.5");
+        } else if (rest.starts_with("Infinity")) {
+            text.replace(at, 8, "0.500000");
+        }
+    }
+}
+
 }  // namespace
 
 const Json* Json::find(std::string_view key) const {
@@ -114,7 +132,9 @@ Json read_json_object(const std::filesystem::path& path) {
     const InputFile file(path);
     file.check().that<FileError>(file.size() <= max_json_bytes, "{} bytes of JSON are past the limit of {}",
                                  file.size(), max_json_bytes);
-    return parse_json_object(file.read_text({0, file.size()}), file.check());
+    std::string text = file.read_text({0, file.size()});
+    replace_non_finite(text);
+    return parse_json_object(text, file.check());
 }
 
 std::string json_string(const std::string& text, const Check& check) {
