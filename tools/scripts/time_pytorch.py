@@ -208,7 +208,7 @@ def time_preset(
     dy = None if shape.forward_only else random(shape.tokens, shape.width)
     merged = [random_parameters(shape) for _ in range(copy_count)]
     replays = {"floor": Replay(make_floor(shape, x, dy), merged, steps)}
-    correct = {"floor": True}
+    correct: dict[str, bool] = {}
     for variant, mlp in mlps.items():
         split = mlp is split_swiglu_mlp
         copies = [random_parameters(shape, split) for _ in merged] if split else merged
@@ -230,7 +230,7 @@ def time_preset(
             "name": name,
             "shape": asdict(shape),
             "variant": variant,
-            "correct": correct[variant],
+            "correct": correct.get(variant),
             "median_us": statistics.median(samples) * to_us,
             "min_us": min(samples) * to_us,
             "max_us": max(samples) * to_us,
@@ -246,7 +246,7 @@ def print_row(row: dict[str, Any]) -> None:
     peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}"
     print(
         f"{row['name']:<22}{row['variant']:<12}{row['median_us']:>10.1f}{row['tflops']:>9.1f}{peak:>10}"
-        f"{row['ratios']['floor']:>8.3f}{'' if row['correct'] else '  FAILED its check'}",
+        f"{row['ratios']['floor']:>8.3f}{'  FAILED its check' if row['correct'] is False else ''}",
         flush=True,
     )
 
@@ -295,7 +295,7 @@ def main() -> int:
             rows.append(row)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")
-    return 0 if all(row["correct"] for row in rows) else 1
+    return 1 if any(row["correct"] is False for row in rows) else 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,79 @@
+"""weft-bench's checks, output and refusals. Nothing here asserts a speed."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import pytest
+from launcher import MPIRUN, Launcher
+
+SHAPE = "--tokens 97 --width 80 --hidden 72"
+
+
+@pytest.fixture
+def bench(weft: Launcher) -> Launcher:
+    return replace(weft, program=weft.program.with_name("weft-bench"))
+
+
+def command(bench: Launcher, line: str, ranks: int = 1) -> list[str]:
+    launcher = [*MPIRUN, "-np", str(ranks)] if ranks > 1 else []
+    json_flag = [] if "--json" in line else ["--json", "out.json"]
+    return [*launcher, str(bench.program), *line.split(), "--device", bench.device, *json_flag]
+
+
+def report(bench: Launcher, line: str, ranks: int = 1) -> Any:
+    job = bench.start(command(bench, line, ranks))
+    assert job.returncode == 0, job.stdout + job.stderr
+    return json.loads((bench.folder / "out.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("line", "ranks", "baseline"),
+    [
+        (f"mlp {SHAPE}", 1, "floor"),
+        (f"mlp {SHAPE} --activation swiglu --bias on --dtype f32 --recompute 1 --overlap ring", 3, "floor"),
+        ("mlp --tokens 1 --width 64 --hidden 8 --activation relu --dtype f16 --forward-only", 2, "floor"),
+        (f"gemm {SHAPE} --epilogue plain,bias,residual,accumulate,row-sums,activation,gradient", 1, "blas"),
+        (f"gemm {SHAPE} --epilogue activation-saved,gradient --activation geglu --bias on", 1, "blas"),
+        ("tiled --tokens 40,7 --width 16,33 --hidden 70,1 --layout dw", 1, "merged"),
+    ],
+)
+def test_rows_are_checked_and_timed(bench: Launcher, line: str, ranks: int, baseline: str) -> None:
+    document = report(bench, f"{line} --rounds 2", ranks)
+    assert document["world_size"] == ranks
+    assert document["rows"][0]["variant"] == "weft"
+    assert document["rows"][0]["peak_bytes"] > 0
+    for row in document["rows"]:
+        assert row["suite"] == line.split()[0]
+        assert row["correct"]
+        assert 0 < row["min_us"] <= row["median_us"] <= row["max_us"]
+        assert any(name.endswith(baseline) for name in row["ratios"])
+
+
+def test_peak_memory_counts_the_saved_state(bench: Launcher) -> None:
+    line = "mlp --tokens 512 --width 64 --hidden 256 --rounds 1 --variants weft"
+    (row,) = report(bench, line)["rows"]
+    activations, weights, saved = 4 * 512 * 64, 4 * 64 * 256, 2 * 512 * 256
+    assert row["peak_bytes"] >= 2 * (activations + weights + saved)
+
+
+def test_info_lists_the_presets(bench: Launcher) -> None:
+    assert report(bench, "info")["mlp_presets"]["gpt2"]["hidden"] == 3072
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("mlp --preset gpt3", "gpt2-medium"),
+        ("mlp --tokens 8", "--width"),
+        ("gemm --tokens 8 --width 0 --hidden 8", "--width"),
+        (f"tiled {SHAPE} --recompute 1", "--recompute does not apply"),
+        (f"mlp {SHAPE} --json missing/out.json", "missing/out.json"),
+    ],
+)
+def test_bad_input_names_its_cause(bench: Launcher, line: str, cause: str) -> None:
+    job = bench.start(command(bench, line, ranks=2))
+    assert job.returncode == 2
+    (message,) = (text for text in job.stderr.splitlines() if text.startswith("weft-bench:"))
+    assert cause in message
+    assert not bench.contents()
