@@ -120,11 +120,12 @@ std::vector<EpilogueCase> common_epilogues() {
             {.kind = gradient, .activation = swiglu, .bias = true, .gate_bias = true, .saved = true}};
 }
 
-std::string to_string(const GemmCase& c) {
-    return fmt::format("m {} n {} k {} {}, {}; a {}; b {}; d {}; others {}; vectors step {}{}{}", c.size.m,
-                       c.size.n, c.size.k, to_string(c.dtype), to_string(c.epilogue), to_string(c.a),
-                       to_string(c.b), to_string(c.d), to_string(c.others), c.vectors.step,
-                       c.shifted.empty() ? "" : "; shifted: ", c.shifted);
+std::string to_string(const GemmCase& gemm_case) {
+    return fmt::format("m {} n {} k {} {}, {}; a {}; b {}; d {}; others {}; vectors step {}{}{}",
+                       gemm_case.size.m, gemm_case.size.n, gemm_case.size.k, to_string(gemm_case.dtype),
+                       to_string(gemm_case.epilogue), to_string(gemm_case.a), to_string(gemm_case.b),
+                       to_string(gemm_case.d), to_string(gemm_case.others), gemm_case.vectors.step,
+                       gemm_case.shifted.empty() ? "" : "; shifted: ", gemm_case.shifted);
 }
 
 std::string to_string(const GemmPolicy& policy) {

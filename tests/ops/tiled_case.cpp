@@ -85,11 +85,12 @@ Matrix join(const TileGrid& grid, Stream& stream) {
     return whole;
 }
 
-std::string to_string(const TiledCase& c) {
-    return fmt::format("m {}; n {}; k {}; {}{}{}{}; a {}; b {}; c {}", fmt::join(c.m, " "),
-                       fmt::join(c.n, " "), fmt::join(c.k, " "), to_string(c.dtype),
-                       c.accumulate ? " +accumulate" : "", c.f32_output ? " +f32_output" : "",
-                       c.integers ? " +integers" : "", to_string(c.a), to_string(c.b), to_string(c.c));
+std::string to_string(const TiledCase& tiled_case) {
+    return fmt::format("m {}; n {}; k {}; {}{}{}{}; a {}; b {}; c {}", fmt::join(tiled_case.m, " "),
+                       fmt::join(tiled_case.n, " "), fmt::join(tiled_case.k, " "),
+                       to_string(tiled_case.dtype), tiled_case.accumulate ? " +accumulate" : "",
+                       tiled_case.f32_output ? " +f32_output" : "", tiled_case.integers ? " +integers" : "",
+                       to_string(tiled_case.a), to_string(tiled_case.b), to_string(tiled_case.c));
 }
 
 TiledFixture::TiledFixture(const TiledCase& tiled_case, Stream& stream)
