@@ -76,6 +76,7 @@ public:
     }
 #endif
 
+    // NOLINTNEXTLINE(readability-identifier-naming): Catch2 looks for this name.
     static std::string getDescription() { return "Progress from rank 0, and failures from every rank"; }
 
     void testCaseStarting(const Catch::TestCaseInfo& info) override {
@@ -151,7 +152,7 @@ int run_tests(Catch::Session& session, int rank) {
 
 int run(int argc, char** argv, int rank) {
     if (rank != 0) {
-        std::cout.setstate(std::ios::failbit);  // Catch2's help and lists.
+        std::cout.rdbuf(nullptr);  // Catch2's help and lists.
     }
     Arguments arguments;
     Catch::Session session;
@@ -160,9 +161,9 @@ int run(int argc, char** argv, int rank) {
         session.cli() | clara::Opt(arguments.device, "auto|cpu|cuda")["--device"]("where to run") |
         clara::Opt(arguments.timeout_seconds, "seconds")["--timeout"]("the longest wait for another rank") |
         clara::Opt(arguments.keep_going)["--keep-going"]("at several ranks, go on after a failed CHECK"));
-    std::cerr.setstate(rank == 0 ? std::ios::goodbit : std::ios::failbit);
+    std::streambuf* const errors = std::cerr.rdbuf(rank == 0 ? std::cerr.rdbuf() : nullptr);
     const int parse_status = session.applyCommandLine(argc, argv);
-    std::cerr.clear();
+    std::cerr.rdbuf(errors);
     if (parse_status != 0) {
         return bad_input;
     }
