@@ -10,14 +10,17 @@ function(weft_set_build_options target)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--expt-relaxed-constexpr>")
 endfunction()
 
-# weft_add_module(name [USES module] [LIBRARIES ...] [CUDA_LIBRARIES ...])
+# weft_add_module(name [USES module] [EXCLUDE regex] [LIBRARIES ...] [CUDA_LIBRARIES ...])
 #
 # Builds this folder's src/ as the object library weft_<name> and adds it to libweft.a. A module sees its own
 # headers and those of the module that it USES, and no others, which keeps the dependencies one-way.
 # src/cuda/ and src/nccl/ are built with CUDA; src/no_cuda/ stands in for them without it.
 function(weft_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "USES" "LIBRARIES;CUDA_LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "USES;EXCLUDE" "LIBRARIES;CUDA_LIBRARIES")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} src/*.cpp src/*.cu)
+  if(arg_EXCLUDE)
+    list(FILTER sources EXCLUDE REGEX "${arg_EXCLUDE}")
+  endif()
   if(WEFT_WITH_CUDA)
     list(FILTER sources EXCLUDE REGEX "^src/no_cuda/")
     list(APPEND arg_LIBRARIES ${arg_CUDA_LIBRARIES})

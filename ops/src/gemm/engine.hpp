@@ -7,6 +7,7 @@
 
 #include "backend.hpp"
 #include "gemm/plan_cache.hpp"
+#include "gemm/prepared_gemm.hpp"
 #include "gemm/task.hpp"
 
 namespace weft::detail {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "gemm/task.hpp"
+#include "scalar.hpp"
 
 namespace weft::detail {
 

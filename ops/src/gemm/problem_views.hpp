@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <variant>
 
-#include "gemm/prepared_gemm.hpp"
+#include "gemm/problem.hpp"
 
 namespace weft::detail {
 

@@ -9,6 +9,7 @@
 #include <weft/fill.hpp>
 
 #include "backend.hpp"
+#include "check.hpp"
 #include "gemm/problem_views.hpp"
 
 namespace weft::detail {

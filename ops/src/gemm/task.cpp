@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "check.hpp"
 #include "gemm/problem_views.hpp"
 
 namespace weft::detail {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "gemm/prepared_gemm.hpp"
+#include "gemm/problem.hpp"
 
 namespace weft::detail {
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "gemm/prepared_gemm.hpp"
+#include "check.hpp"
+#include "gemm/problem.hpp"
 
 namespace weft::detail {
 

@@ -74,25 +74,61 @@ struct PacketGrid {
     std::int64_t columns;
 };
 
-/// One or two 16-byte loads where the matrix allows it, else element by element. Values past `count` are 0.
+/// Reaches whole packets of a matrix of T with aligned rows. Loading is apart from widening, so that a kernel
+/// can issue its loads early.
+template <class T>
+struct PackedAccess {
+    struct Floats {
+        float4 low;
+        float4 high;
+    };
+    using Raw = std::conditional_t<is_half<T>, uint4, Floats>;
+
+    static __device__ __forceinline__ Raw* address(const MatrixRef& matrix, PacketPosition at) {
+        return reinterpret_cast<Raw*>(static_cast<T*>(matrix.data) + at.row * matrix.row_stride + at.column);
+    }
+
+    static __device__ __forceinline__ Raw load(const MatrixRef& matrix, PacketPosition at) {
+        return *address(matrix, at);
+    }
+
+    static __device__ __forceinline__ Packet widen(const Raw& raw) {
+        if constexpr (is_half<T>) {
+            return unpack<T>(raw);
+        } else {
+            return {raw.low.x,  raw.low.y,  raw.low.z,  raw.low.w,
+                    raw.high.x, raw.high.y, raw.high.z, raw.high.w};
+        }
+    }
+
+    static __device__ __forceinline__ void store(const MatrixRef& matrix, PacketPosition at,
+                                                 const Packet& values) {
+        if constexpr (is_half<T>) {
+            *address(matrix, at) = pack<T>(values);
+        } else {
+            *address(matrix, at) = {{values[0], values[1], values[2], values[3]},
+                                    {values[4], values[5], values[6], values[7]}};
+        }
+    }
+};
+
+/// Eight floats at an address aligned to 16 bytes.
+__device__ __forceinline__ Packet read_floats(const void* address) {
+    return PackedAccess<float>::widen(*static_cast<const PackedAccess<float>::Raw*>(address));
+}
+
+/// As a whole where the matrix allows it, else element by element. Values past `count` are 0.
 __device__ __forceinline__ Packet load_packet(const MatrixRef& matrix, PacketPosition at) {
     return visit_compute_type(matrix.dtype, [&](auto type) -> Packet {
         using T = decltype(type);
-        const T* first = matrix.address<T>(at.row, at.column);
         if (matrix.aligned_rows && at.count == packet_size) {
-            if constexpr (is_half<T>) {
-                return unpack<T>(*reinterpret_cast<const uint4*>(first));
-            } else {
-                const float4 low = reinterpret_cast<const float4*>(first)[0];
-                const float4 high = reinterpret_cast<const float4*>(first)[1];
-                return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-            }
+            return PackedAccess<T>::widen(PackedAccess<T>::load(matrix, at));
         }
         Packet values{};
 #pragma unroll
         for (int i = 0; i < packet_size; ++i) {
             if (i < at.count) {
-                values[i] = static_cast<float>(first[i * matrix.column_stride]);
+                values[i] = static_cast<float>(*matrix.address<T>(at.row, at.column + i));
             }
         }
         return values;
@@ -103,20 +139,14 @@ __device__ __forceinline__ void store_packet(const MatrixRef& matrix, PacketPosi
                                              const Packet& values) {
     visit_compute_type(matrix.dtype, [&](auto type) {
         using T = decltype(type);
-        T* first = matrix.address<T>(at.row, at.column);
         if (matrix.aligned_rows && at.count == packet_size) {
-            if constexpr (is_half<T>) {
-                *reinterpret_cast<uint4*>(first) = pack<T>(values);
-            } else {
-                reinterpret_cast<float4*>(first)[0] = {values[0], values[1], values[2], values[3]};
-                reinterpret_cast<float4*>(first)[1] = {values[4], values[5], values[6], values[7]};
-            }
+            PackedAccess<T>::store(matrix, at, values);
             return;
         }
 #pragma unroll
         for (int i = 0; i < packet_size; ++i) {
             if (i < at.count) {
-                first[i * matrix.column_stride] = static_cast<T>(values[i]);
+                *matrix.address<T>(at.row, at.column + i) = static_cast<T>(values[i]);
             }
         }
     });

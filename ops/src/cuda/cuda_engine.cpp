@@ -1,0 +1,67 @@
+#include "cuda/cuda_engine.hpp"
+
+#include "cuda/cuda_support.hpp"
+#include "cuda/elementwise.hpp"
+#include "cuda/hopper/plans.hpp"
+#include "cuda/lt_epilogue_plan.hpp"
+
+namespace weft::detail {
+
+CudaEngine::CudaEngine(const Device& device) : cublaslt_(device) {
+    const CurrentGpu current(device);
+    const OutsideCapture outside;
+    const auto attribute = [&](cudaDeviceAttr which) {
+        int value = 0;
+        check_cuda(cudaDeviceGetAttribute(&value, which, device.location().index), "cudaDeviceGetAttribute",
+                   device);
+        return value;
+    };
+    sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
+    load_activation_kernels(device);
+    load_column_sum_kernels(device);
+    has_hopper_kernels_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && hopper::load_kernels(device);
+}
+
+bool CudaEngine::matmul(const Matmul& matmul, Stream& stream) {
+    return cublaslt_.run(matmul, {}, stream);
+}
+
+void CudaEngine::activate(Activation activation, const TensorView& z, const TensorView& gate,
+                          const TensorView& output, Stream& stream) {
+    launch_activation(activation, z, gate, output, stream);
+}
+
+void CudaEngine::activation_gradient(const TensorView& product, const ActivationGradientEpilogue& epilogue,
+                                     const TensorView& d, Stream& stream) {
+    launch_activation_gradient(product, epilogue, d, stream);
+}
+
+void CudaEngine::column_sums(const ColumnSum& job, Stream& stream) {
+    launch_column_sums(job, stream);
+}
+
+std::vector<GemmPlan> CudaEngine::candidates(const GemmTask& task, Stream& stream) {
+    cublaslt_.prepare(stream);
+    const GemmPath path = task.policy.path;
+    std::vector<GemmPlan> plans;
+    if (has_hopper_kernels_ && (path == GemmPath::automatic || path == GemmPath::hopper)) {
+        plans = hopper::plans_for(task);
+    }
+    if (path == GemmPath::automatic) {
+        const bool hopper_first = !plans.empty() && hopper::is_likely_fastest(task, sm_budget(task.policy));
+        plans.insert(hopper_first ? plans.end() : plans.begin(), unfused_plan);
+    }
+    if ((path == GemmPath::automatic || path == GemmPath::cublaslt_epilogue) && has_lt_epilogue(task)) {
+        plans.push_back(lt_epilogue_plan);
+    }
+    if (plans.empty()) {
+        plans.push_back(unfused_plan);
+    }
+    return plans;
+}
+
+std::shared_ptr<Engine> make_cuda_engine(const Device& device) {
+    return std::make_shared<CudaEngine>(device);
+}
+
+}  // namespace weft::detail

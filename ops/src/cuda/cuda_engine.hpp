@@ -1,0 +1,38 @@
+#pragma once
+
+#include "cuda/cublaslt.hpp"
+#include "gemm/engine.hpp"
+
+namespace weft::detail {
+
+class CudaEngine final : public Engine {
+public:
+    explicit CudaEngine(const Device& device);
+
+    /// For the plans that this engine proposes, which are handed it back.
+    static CudaEngine& from(Engine& engine) { return static_cast<CudaEngine&>(engine); }
+
+    CublasLt& cublaslt() { return cublaslt_; }
+    /// The SMs that a GEMM may use.
+    int sm_budget(const GemmPolicy& policy) const {
+        return policy.max_sms > 0 ? std::min(policy.max_sms, sm_count_) : sm_count_;
+    }
+
+    bool matmul(const Matmul& matmul, Stream& stream) override;
+    void activate(Activation activation, const TensorView& z, const TensorView& gate,
+                  const TensorView& output, Stream& stream) override;
+    void activation_gradient(const TensorView& product, const ActivationGradientEpilogue& epilogue,
+                             const TensorView& d, Stream& stream) override;
+    void column_sums(const ColumnSum& job, Stream& stream) override;
+
+protected:
+    std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) override;
+    bool needs_rehearsal() const override { return true; }
+
+private:
+    CublasLt cublaslt_;
+    int sm_count_ = 0;
+    bool has_hopper_kernels_ = false;
+};
+
+}  // namespace weft::detail

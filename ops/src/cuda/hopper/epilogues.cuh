@@ -1,0 +1,233 @@
+#pragma once
+
+// The persistent kernel's epilogues. Each takes one panel from the Handover to global memory. The epilogue
+// warps are the block's first. They copy to registers ahead of their work, so as to release the Handover
+// early.
+
+#include "cuda/activation_blocks.cuh"
+#include "cuda/hopper/handover.cuh"
+#include "cuda/hopper/persistent_params.hpp"
+
+namespace weft::detail::hopper {
+
+using PanelSweep = Sweep<block_rows, panel_columns, epilogue_warps>;
+using BoxSweep = Sweep<block_rows, box_size, epilogue_warps>;
+
+/// Where a panel goes.
+struct PanelPlace {
+    template <class AnySweep>
+    __device__ __forceinline__ AnySweep sweep(int box = 0) const {
+        return {
+            {rows.tile_size, columns.tile_size}, rows.offset, columns.offset + box * box_size, threadIdx.x};
+    }
+
+    /// Brings this panel of a matrix into L2, and the next if the item has one.
+    __device__ __forceinline__ void prefetch(const MatrixRef& matrix) const {
+        constexpr int line_bytes = 128;
+        const int element_bytes = matrix.dtype == DType::f32 ? 4 : 2;
+        const int bytes =
+            min(panels_left * panel_columns, columns.tile_size - columns.offset) * element_bytes;
+        for (int row = static_cast<int>(threadIdx.x); row < min(block_rows, rows.tile_size - rows.offset);
+             row += epilogue_warps * warp_size) {
+            const auto* first = static_cast<const std::byte*>(matrix.data) +
+                                ((rows.offset + row) * matrix.row_stride + columns.offset) * element_bytes;
+#pragma unroll 1
+            for (int offset = 0; offset < bytes; offset += line_bytes) {
+                prefetch_line(first + offset);
+            }
+        }
+    }
+
+    Axis::Place rows;
+    Axis::Place columns;
+    int panels_left;  ///< In this item, counting this one.
+    bool is_first;    ///< In this item.
+};
+
+template <class T>
+struct StoreEpilogue {
+    static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
+                                               HandoverReader& sums) {
+        constexpr int batch = PanelSweep::steps / 2;
+        const MatrixRef& d = params.outputs[place.rows.tile][place.columns.tile].d;
+        const auto sweep = place.sweep<PanelSweep>();
+        uint4* address = PackedAccess<T>::address(d, sweep.first);
+        const std::int64_t step_stride = d.row_stride / packet_size * PanelSweep::rows_per_step;
+        sums.wait();
+#pragma unroll
+        for (int step = 0; step < PanelSweep::steps; step += batch) {
+            std::array<uint4, batch> packets;
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                packets[i] = sums.rounded(sweep.row_in_block(step + i), sweep.packet);
+            }
+            if (step + batch >= PanelSweep::steps) {
+                sums.release();
+            }
+#pragma unroll
+            for (int i = 0; i < batch; ++i, address += step_stride) {
+                if (sweep.has(step + i)) {
+                    *address = packets[i];
+                }
+            }
+        }
+    }
+};
+
+struct AddEpilogue {
+    static constexpr int batch = 4;
+    using Batch = std::array<Packet, batch>;
+
+    static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
+                                               HandoverReader& sums) {
+        const OutputTile& tile = params.outputs[place.rows.tile][place.columns.tile];
+        sums.wait();
+        if (place.is_first && tile.residual) {
+            place.prefetch(tile.residual);
+        }
+        if (place.is_first && params.accumulate) {
+            place.prefetch(tile.d);
+        }
+#pragma unroll 1
+        for (int box = 0; box < boxes_per_panel; ++box) {
+            const auto sweep = place.sweep<BoxSweep>(box);
+            sums.wait();
+#pragma unroll 1
+            for (int step = 0; step < BoxSweep::steps; step += batch) {
+                Batch packets;
+#pragma unroll
+                for (int i = 0; i < batch; ++i) {
+                    packets[i] = sums.unrounded(sweep.row_in_block(step + i), sweep.packet);
+                }
+                if (step + batch >= BoxSweep::steps) {
+                    sums.release();
+                }
+                if (tile.residual) {
+                    add(packets, tile.residual, sweep, step);
+                }
+                if (params.accumulate) {
+                    add(packets, tile.d, sweep, step);
+                }
+                store(packets, tile.d, sweep, step);
+            }
+        }
+    }
+
+    static __device__ __forceinline__ void add(Batch& packets, const MatrixRef& addend, const BoxSweep& sweep,
+                                               int step) {
+        visit_compute_type(addend.dtype, [&](auto type) {
+            using Access = PackedAccess<decltype(type)>;
+            std::array<typename Access::Raw, batch> addends{};
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                if (sweep.has(step + i)) {
+                    addends[i] = Access::load(addend, sweep.at(step + i));
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                add_to(packets[i], Access::widen(addends[i]));
+            }
+        });
+    }
+
+    static __device__ __forceinline__ void store(const Batch& packets, const MatrixRef& d,
+                                                 const BoxSweep& sweep, int step) {
+        visit_compute_type(d.dtype, [&](auto type) {
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                if (sweep.has(step + i)) {
+                    PackedAccess<decltype(type)>::store(d, sweep.at(step + i), packets[i]);
+                }
+            }
+        });
+    }
+};
+
+/// Stores one packet of an ActivationEpilogue, from z and the gate after rounding. `inside` guards only the
+/// stores, so that the arithmetic of several packets can interleave.
+template <class T, Activation Kind>
+__device__ __forceinline__ void store_activation(const ActivationMatrices& matrices, PacketPosition at,
+                                                 uint4 z, uint4 gate, bool inside) {
+    using Access = PackedAccess<T>;
+    const uint4 output = pack<T>(activate_packet<Kind>(unpack<T>(z), unpack<T>(gate)));
+    // The saved tensors are not read before the backward pass, so they should be the first to leave L2.
+    store_if<true>(inside && matrices.z, Access::address(matrices.z, at), z);
+    if constexpr (is_gated(Kind)) {
+        store_if<true>(inside && matrices.gate, Access::address(matrices.gate, at), gate);
+    }
+    store_if<false>(inside, Access::address(matrices.output, at), output);
+}
+
+/// When gated, the panel's first box is z and its second the gate.
+template <class T, Activation Kind>
+struct ForwardEpilogue {
+    static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
+                                               HandoverReader& sums) {
+        using AnySweep = std::conditional_t<is_gated(Kind), BoxSweep, PanelSweep>;
+        constexpr int batch = 2;
+        const auto sweep = place.sweep<AnySweep>();
+        std::array<uint4, batch> z;
+        std::array<uint4, batch> gate;
+        const auto read = [&](int step) {
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                z[i] = sums.rounded(sweep.row_in_block(step + i), sweep.packet);
+                gate[i] = is_gated(Kind) ? sums.rounded(sweep.row_in_block(step + i),
+                                                        sweep.packet + BoxSweep::lanes_per_row)
+                                         : z[i];
+            }
+        };
+        sums.wait();
+        read(0);
+#pragma unroll 1
+        for (int step = 0; step < AnySweep::steps; step += batch) {
+            const std::array inputs{z, gate};
+            step + batch < AnySweep::steps ? read(step + batch) : sums.release();
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                store_activation<T, Kind>(params.forward, sweep.at(step + i), inputs[0][i], inputs[1][i],
+                                          sweep.has(step + i));
+            }
+        }
+    }
+};
+
+template <class T, Activation Kind>
+struct GradientEpilogue {
+    struct Products {
+        __device__ __forceinline__ void wait() const {
+            sums.wait();
+            if (place.is_first) {  // Any earlier, a long main loop would push them out of L2 again.
+                place.prefetch(matrices.z);
+                if constexpr (is_gated(Kind)) {
+                    place.prefetch(matrices.gate);
+                }
+            }
+        }
+        __device__ __forceinline__ uint4 load(int step) const {
+            return sums.rounded(sweep.row_in_block(step), sweep.packet);
+        }
+        __device__ __forceinline__ void release() const { sums.release(); }
+
+        const GradientMatrices& matrices;
+        const PanelPlace& place;
+        const PanelSweep& sweep;
+        HandoverReader& sums;
+    };
+
+    static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
+                                               HandoverReader& sums) {
+        constexpr int steps_ahead = is_gated(Kind) ? 3 : 4;
+        const auto sweep = place.sweep<PanelSweep>();
+        const int block = place.rows.offset / block_rows;
+        const int partial_row = place.rows.offset < place.rows.tile_size
+                                    ? block * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size
+                                    : -1;
+        sweep_activation_gradient<PackedAccess<T>, Kind, steps_ahead>(
+            params.backward, sweep, Products{params.backward, place, sweep, sums}, params.partials,
+            partial_row);
+    }
+};
+
+}  // namespace weft::detail::hopper

@@ -1,0 +1,104 @@
+#pragma once
+
+// The persistent kernel's loader warp: one lane starts the copies of operands, and all stage the bias.
+
+#include "cuda/hopper/persistent_shared.cuh"
+
+namespace weft::detail::hopper {
+
+/// Each block of the pair loads its own rows of a, and one box of each panel for both.
+__device__ __forceinline__ void load_item(const PersistentParams& params, TileOrder::Item item,
+                                          Axis::Place rows, OperandRing& ring, OperandRing::Cursor& cursor) {
+    const auto& source = params.source;
+    const Axis::Place left = source.locate_box(item.first_panel, rank_in_cluster());
+    const Axis::Place right = source.locate_box(item.first_panel + 1, rank_in_cluster());
+#pragma unroll 1
+    for (int l = 0; l < source.axes.k.tiles; ++l) {
+#pragma unroll 1
+        for (int k = 0; k < source.axes.k.sizes[l]; k += box_size) {
+            ring.fill(
+                cursor, a_stage_bytes + item.panels * panel_bytes, [&](std::byte* stage, Barrier& done) {
+                    std::byte* b = stage + a_stage_bytes + rank_in_cluster() * box_bytes;
+                    load_box_for_pair(b, box_at(source.b[l][left.tile], source.b_k_major, left.offset, k),
+                                      done);
+                    if (item.panels == panels_per_tile) {
+                        load_box_for_pair(b + panel_bytes,
+                                          box_at(source.b[l][right.tile], source.b_k_major, right.offset, k),
+                                          done);
+                    }
+#pragma unroll
+                    for (int box = 0; box < math_warpgroups; ++box) {
+                        load_box(
+                            stage + box * box_bytes,
+                            box_at(source.a[rows.tile][l], source.a_k_major, rows.offset + box * box_size, k),
+                            done);
+                    }
+                });
+        }
+    }
+}
+
+/// A lane's two columns of the bias of one box. They are widened only when stored, so that waiting for them
+/// never holds up the copies.
+class BiasPair {
+public:
+    __device__ __forceinline__ void load(const MatrixRef& bias, Axis::Place columns) {
+        const int column = columns.offset + 2 * static_cast<int>(threadIdx.x % warp_size);
+        if (bias && column < columns.tile_size) {
+            dtype_ = bias.dtype;
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                bits_[i] = dtype_ == DType::f32 ? *bias.address<std::uint32_t>(0, column + i)
+                                                : *bias.address<std::uint16_t>(0, column + i);
+            }
+        }
+    }
+
+    __device__ __forceinline__ float2 widened() const {
+        if (dtype_ == DType::f32) {
+            return bits_as<float2>(bits_);
+        }
+        const std::uint32_t pair = bits_[0] | bits_[1] << 16;
+        return dtype_ == DType::bf16 ? unpack_pair<BFloat16>(pair) : unpack_pair<Float16>(pair);
+    }
+
+private:
+    std::array<std::uint32_t, 2> bits_{};
+    DType dtype_ = DType::f32;
+};
+
+__device__ __forceinline__ void run_loader(const PersistentParams& params, PersistentShared& shared) {
+    constexpr int boxes = panels_per_tile * boxes_per_panel;
+    const unsigned lane = threadIdx.x % warp_size;
+    OperandRing::Cursor cursor;
+    std::uint32_t bias_parity = 1;
+    for_each_item(params, [&](TileOrder::Item item, Axis::Place rows) {
+        std::array<BiasPair, boxes> bias;
+        if (params.has_bias) {
+#pragma unroll
+            for (int box = 0; box < boxes; ++box) {
+                const Axis::Place columns =
+                    params.source.locate_box(item.first_panel + box / boxes_per_panel, box % boxes_per_panel);
+                bias[box].load(params.outputs[rows.tile][columns.tile].bias, columns);
+            }
+        }
+        if (lane == 0) {
+            load_item(params, item, rows, shared.ring, cursor);
+        }
+        __syncwarp();
+        if (params.has_bias) {
+            shared.bias_empty.wait(bias_parity);
+#pragma unroll
+            for (int box = 0; box < boxes; ++box) {
+                shared.bias[box * warp_size + lane] = bias[box].widened();
+            }
+            shared.bias_full.arrive_as_warp();
+            bias_parity ^= 1U;
+        }
+    });
+    if (lane == 0) {
+        shared.ring.drain(cursor);
+    }
+}
+
+}  // namespace weft::detail::hopper

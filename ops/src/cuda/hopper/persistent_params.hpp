@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/elementwise.hpp"
+#include "cuda/hopper/tile_order.hpp"
+#include "cuda/hopper/tile_source.hpp"
+#include "gemm/epilogue_matrices.hpp"
+
+namespace weft::detail::hopper {
+
+enum class EpilogueKind : std::uint8_t {
+    store,  ///< d has the operands' type, and only a bias is added.
+    add,    ///< An f32 d, a residual or accumulation, so the sums are handed over unrounded.
+    activation,
+    activation_gradient,
+};
+
+/// A ColumnSum whose matrix passes are_packed_halves().
+struct FoldedColumnSum {
+    MatrixRef matrix;
+    MatrixRef sums;
+    std::int64_t rows = 0;
+    std::int64_t columns = 0;
+};
+
+struct PersistentParams {
+    TileSource<most_tiles, most_tiles> source;
+    TileOrder order;
+    EpilogueKind epilogue = EpilogueKind::store;
+    Activation activation = Activation::gelu_tanh;
+    bool has_bias = false;
+    bool accumulate = false;  ///< For d and the column sums.
+    ActivationMatrices forward{};
+    GradientMatrices backward{};
+    PartialBiasGradients partials{};
+    int column_sum_count = 0;
+    std::array<FoldedColumnSum, most_tiles> column_sums{};
+    std::array<OutputRow, most_tiles> outputs{};
+};
+
+cudaError_t load_persistent_kernels();
+cudaError_t launch_persistent(const PersistentParams& params, DType dtype, cudaStream_t stream);
+
+}  // namespace weft::detail::hopper

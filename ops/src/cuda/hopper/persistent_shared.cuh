@@ -1,0 +1,55 @@
+#pragma once
+
+// What the roles of the persistent kernel have in common.
+
+#include "cuda/hopper/folded_column_sums.cuh"
+#include "cuda/hopper/handover.cuh"
+#include "cuda/hopper/main_loop.cuh"
+#include "cuda/hopper/persistent_params.hpp"
+
+namespace weft::detail::hopper {
+
+constexpr int a_stage_bytes = math_warpgroups * box_bytes;
+
+/// A stage is the block's boxes of a, then the panels of b.
+using OperandRing = Ring<4, a_stage_bytes + panels_per_tile * panel_bytes, blocks_per_cluster>;
+
+struct PersistentShared {
+    __device__ __forceinline__ void init() {
+        ring.init(math_warps);
+        handover.init();
+        bias_full.init(1);
+        bias_empty.init(math_warps);
+        publish_barriers();
+    }
+
+    OperandRing ring;
+    Handover handover;
+    std::array<float2, panels_per_tile * panel_columns / 2> bias;
+    ColumnSumScratch column_sums;
+    Barrier bias_full;
+    Barrier bias_empty;
+};
+static_assert(sizeof(PersistentShared) <= 227 * 1024);
+
+__device__ __forceinline__ int rank_in_cluster() {
+    return static_cast<int>(blockIdx.x % blocks_per_cluster);
+}
+
+__device__ __forceinline__ int first_item() {
+    return static_cast<int>(blockIdx.x / blocks_per_cluster);
+}
+
+/// Calls visit(item, its rows in this block). All roles see the same items in the same order.
+template <class Visit>
+__device__ __forceinline__ void for_each_item(const PersistentParams& params, const Visit& visit) {
+#pragma unroll 1
+    for (int index = first_item(); index < params.order.items; index += params.order.clusters) {
+        const TileOrder::Item item = params.order.item(index);
+        if (item.panels > 0) {
+            visit(item, params.source.axes.m.locate(item.row_pair * blocks_per_cluster + rank_in_cluster()));
+        }
+    }
+}
+
+}  // namespace weft::detail::hopper

@@ -1,0 +1,145 @@
+#include "cuda/hopper/plans.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include <weft/cuda_interop.hpp>
+
+#include "cuda/cuda_engine.hpp"
+#include "cuda/cuda_support.hpp"
+#include "cuda/hopper/decode_params.hpp"
+#include "cuda/hopper/persistent_params.hpp"
+#include "gemm/problem_views.hpp"
+
+namespace weft::detail::hopper {
+
+namespace {
+
+bool suits_kernels(const GemmTask& task) {
+    constexpr double most_outputs = 0x1p40;  // Leaves room to count tiles in 32 bits.
+    if (task.operand_type() == DType::f32 ||
+        std::max({task.a.size(), task.b.size(), task.b[0].size()}) > most_tiles ||
+        static_cast<double>(task.m()) * static_cast<double>(task.n()) > most_outputs) {
+        return false;
+    }
+    bool suits = true;
+    for_each_view(task, [&](ViewRole role, TileIndex, const TensorView& view) {
+        if (!view) {
+            return;
+        }
+        if (role.extent == Extent::m_by_k) {
+            suits = suits && can_map(view) && is_k_major(view) == is_k_major(task.a[0][0]);
+        } else if (role.extent == Extent::k_by_n) {
+            suits = suits && can_map(view.transposed()) &&
+                    is_k_major(view.transposed()) == is_k_major(task.b[0][0].transposed());
+        } else if (role.extent == Extent::m_by_n) {
+            suits = suits && has_aligned_rows(view) && view.size(1) % 8 == 0;
+        }
+    });
+    return suits;
+}
+
+bool suits_decode_kernel(const GemmTask& task) {
+    return task.m() <= most_decode_rows && task.a.size() == 1 && task.b.size() == 1 &&
+           is_k_major(task.a[0][0]) && task.column_sums.empty() &&
+           task.epilogue<ActivationGradientEpilogue>() == nullptr;
+}
+
+/// Folds the column sums that the kernel can take, and runs the others now.
+void place_column_sums(Engine& engine, const GemmTask& task, PersistentParams& params, Stream& stream) {
+    for (const ColumnSum& job : task.column_sums) {
+        if (params.column_sum_count < most_tiles && are_packed_halves({job.matrix})) {
+            params.column_sums[params.column_sum_count++] = {MatrixRef(job.matrix), MatrixRef(job.sums),
+                                                             job.matrix.size(0), job.matrix.size(1)};
+        } else {
+            engine.column_sums(job, stream);
+        }
+    }
+}
+
+void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
+    const CurrentGpu current(stream.device());
+    PersistentParams params{.source = {task, box_size, stream.device()},
+                            .order = {Axes(task), CudaEngine::from(engine).sm_budget(task.policy)},
+                            .accumulate = task.accumulate};
+    for (std::size_t row = 0; row < task.d.size(); ++row) {
+        params.outputs[row] = make_output_row(task, row);
+        for (const OutputTile& tile : params.outputs[row]) {
+            params.has_bias = params.has_bias || tile.bias;
+            if (task.accumulate || tile.residual || (tile.d && tile.d.dtype == DType::f32)) {
+                params.epilogue = EpilogueKind::add;
+            }
+        }
+    }
+    place_column_sums(engine, task, params, stream);
+
+    std::optional<BiasGradientSums> bias_gradients;
+    if (const auto* forward = task.epilogue<ActivationEpilogue>()) {
+        params.epilogue = EpilogueKind::activation;
+        params.activation = forward->activation;
+        params.forward = {*forward, task.d[0][0]};
+    } else if (const auto* backward = task.epilogue<ActivationGradientEpilogue>()) {
+        params.epilogue = EpilogueKind::activation_gradient;
+        params.activation = backward->activation;
+        params.backward = {*backward, task.d[0][0]};
+        params.partials =
+            bias_gradients.emplace(*backward, params.source.axes.m.units * epilogue_warps, stream).partials();
+    }
+    check_cuda(launch_persistent(params, task.operand_type(), cuda_handle(stream)), "the Hopper GEMM",
+               stream.device());
+    if (bias_gradients) {
+        bias_gradients->finish(stream);
+    }
+}
+
+/// Splits k as far as gives each SM at most `BlocksPerSm` blocks.
+template <int BlocksPerSm>
+void run_decode(Engine& engine, const GemmTask& task, Stream& stream) {
+    const CurrentGpu current(stream.device());
+    DecodeParams params{.source = {task, padded_decode_rows(static_cast<int>(task.m())), stream.device()},
+                        .accumulate = task.accumulate,
+                        .outputs = make_output_row(task, 0)};
+    const Axes& axes = params.source.axes;
+    const int blocks = BlocksPerSm * CudaEngine::from(engine).sm_budget(task.policy);
+    while (2 * params.splits <= std::min({most_decode_splits, axes.k.units, blocks / axes.n.units})) {
+        params.splits *= 2;
+    }
+    if (const auto* forward = task.epilogue<ActivationEpilogue>()) {
+        params.activation = forward->activation;
+        params.forward = {*forward, task.d[0][0]};
+    }
+    check_cuda(launch_decode(params, task.operand_type(), cuda_handle(stream)), "the Hopper decode GEMM",
+               stream.device());
+}
+
+}  // namespace
+
+bool load_kernels(const Device& device) {
+    check_cuda(load_persistent_kernels(), "loading kernels", device);
+    check_cuda(load_decode_kernels(), "loading kernels", device);
+    return true;
+}
+
+std::vector<GemmPlan> plans_for(const GemmTask& task) {
+    if (!suits_kernels(task)) {
+        return {};
+    }
+    if (suits_decode_kernel(task)) {
+        return {{"hopper-decode", run_decode<1>}, {"hopper-decode-2-per-sm", run_decode<2>}};
+    }
+    return {{"hopper-persistent", run_persistent}};
+}
+
+bool is_likely_fastest(const GemmTask& task, int sm_budget) {
+    if (suits_decode_kernel(task)) {
+        return true;
+    }
+    // cuBLASLt has more tile shapes to fill the GPU with. Saving a pass over memory makes up for some idle
+    // SMs.
+    const bool saves_a_pass = task.epilogue<LinearEpilogue>() == nullptr || task.b.size() > 1;
+    const bool saves_a_launch = !task.column_sums.empty() || task.d.size() > 1 || task.d[0].size() > 1;
+    const double occupancy = TileOrder(Axes(task), sm_budget).occupancy;
+    return (saves_a_pass && occupancy >= 0.6) || (saves_a_launch && occupancy >= 0.9);
+}
+
+}  // namespace weft::detail::hopper

@@ -1,0 +1,178 @@
+#pragma once
+
+// Hopper's barriers, bulk copies and launch controls. Inline PTX fills in where cuda::ptx has no wrapper, or
+// only one with a stronger fence than is needed.
+
+#include <cstdint>
+
+#include <cuda.h>
+#include <cuda/ptx>
+
+namespace weft::detail::hopper {
+
+namespace ptx = ::cuda::ptx;
+
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
+    return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ std::uint32_t address_in_block(const void* pointer, std::uint32_t block) {
+    std::uint32_t address = 0;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
+    return address;
+}
+
+__device__ __forceinline__ void store_in_block(float* pointer, std::uint32_t block, float value) {
+    asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address_in_block(pointer, block)), "f"(value)
+                 : "memory");
+}
+
+/// A barrier in shared memory. A phase ends when all arrivals, and all bytes expected, have come. Phases are
+/// named by their parity, and a new barrier counts as having ended one of parity 1.
+class Barrier {
+public:
+    __device__ __forceinline__ void init(std::uint32_t arrivals) { ptx::mbarrier_init(&state_, arrivals); }
+
+    __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&state_); }
+
+    /// One arrival for the whole warp, ordered after all its lanes' accesses.
+    __device__ __forceinline__ void arrive_as_warp() {
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) {
+            arrive();
+        }
+    }
+
+    __device__ __forceinline__ void arrive_expecting(std::uint32_t bytes) {
+        ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_, bytes);
+    }
+
+    /// Arrives at this barrier's twin in a block of the cluster. It publishes no writes to that block.
+    __device__ __forceinline__ void arrive_in_block(std::uint32_t block) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&state_, block))
+                     : "memory");
+    }
+
+    __device__ __forceinline__ bool has_ended(std::uint32_t parity) {
+        return ptx::mbarrier_test_wait_parity(&state_, parity);
+    }
+
+    /// Faults after about 20 seconds of waiting. That is counted in ticks seen of the clock's upper word, so
+    /// time spent preempted does not count.
+    __device__ __forceinline__ void wait(std::uint32_t parity) {
+        constexpr std::uint32_t most_ticks = 8;
+        std::uint32_t ticks = 0;
+        while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
+            std::uint32_t now = 0;
+            asm volatile("mov.u32 %0, %%clock_hi;" : "=r"(now));
+            ticks += (now ^ ticks) & 1U;
+            if (ticks > most_ticks) {
+                // Not __trap(): ptxas joins those of all roles, and then ignores their register counts.
+                asm volatile("st.global.u32 [%0], %1;" ::"l"(std::uint64_t{0}), "r"(ticks));
+            }
+        }
+    }
+
+    __device__ __forceinline__ std::uint64_t* handle() { return &state_; }
+
+private:
+    std::uint64_t state_;
+};
+
+/// Makes newly initialised barriers visible to the copy engine and, after a cluster barrier, to the cluster.
+__device__ __forceinline__ void publish_barriers() {
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+}
+
+__device__ __forceinline__ void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+/// A barrier for some of the block's warps, which are always the same ones.
+template <int Warps>
+__device__ __forceinline__ void sync_warps() {
+    asm volatile("bar.sync 1, %0;" ::"n"(Warps * 32) : "memory");
+}
+
+/// A box of a matrix in global memory. `dense` is the coordinate along the axis with stride 1.
+struct Box {
+    const CUtensorMap* matrix;
+    std::int32_t dense;
+    std::int32_t strided;
+};
+
+/// Copies a box into shared memory, with zeros for what lies outside the matrix.
+__device__ __forceinline__ void load_box(void* destination, Box box, Barrier& done) {
+    const std::int32_t corner[2] = {box.dense, box.strided};
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, destination, box.matrix, corner,
+                              done.handle());
+}
+
+/// The same, to the same place and barrier in both blocks of a pair.
+__device__ __forceinline__ void load_box_for_pair(void* destination, Box box, Barrier& done) {
+    const std::int32_t corner[2] = {box.dense, box.strided};
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, destination, box.matrix, corner,
+                              done.handle(), std::uint16_t{0b11});
+}
+
+__device__ __forceinline__ void prefetch_box(Box box) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(box.matrix),
+                 "r"(box.dense), "r"(box.strided));
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap* matrix) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(matrix));
+}
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// A store under a predicate, where an `if` would become a branch around all that computes its value.
+template <bool EvictFirst>
+__device__ __forceinline__ void store_if(bool wanted, uint4* address, uint4 value) {
+#define WEFT_STORE_IF(HINT)                                                               \
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" HINT \
+                 ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(wanted ? 1 : 0),               \
+                 "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w))
+    if constexpr (EvictFirst) {
+        WEFT_STORE_IF(".cs");
+    } else {
+        WEFT_STORE_IF("");
+    }
+#undef WEFT_STORE_IF
+}
+
+/// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void store_matrices(std::uint32_t row_address, const std::uint32_t* fragments) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+                 "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+                 : "memory");
+}
+
+/// Sets the registers per thread of this warpgroup, which was launched with `AtLaunch`.
+template <int Count, int AtLaunch>
+__device__ __forceinline__ void set_registers() {
+    if constexpr (Count > AtLaunch) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+    } else {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+    }
+}
+
+/// Lets the stream's next kernel start its set-up as soon as there is room for it.
+__device__ __forceinline__ void allow_next_kernel() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
+/// Must come before any access to global memory, other than a prefetch.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+}  // namespace weft::detail::hopper

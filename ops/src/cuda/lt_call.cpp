@@ -1,0 +1,139 @@
+#include "cuda/lt_call.hpp"
+
+#include <weft/cuda_interop.hpp>
+
+#include "cuda/workspaces.hpp"
+
+namespace weft::detail {
+
+namespace {
+
+cudaDataType_t cuda_type(DType dtype) {
+    if (dtype == DType::bf16) {
+        return CUDA_R_16BF;
+    }
+    return dtype == DType::f16 ? CUDA_R_16F : CUDA_R_32F;
+}
+
+/// Every Matmul operand has a layout.
+BlasLayout layout_of(const TensorView& matrix) {
+    return blas_layout(matrix).value_or(BlasLayout{});
+}
+
+}  // namespace
+
+void check_cublas(cublasStatus_t status, const char* call, const Device& device) {
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        Check(call, device).fail<DeviceError>("{} on {}", cublasLtGetStatusName(status), device.location());
+    }
+}
+
+template <class Value>
+void LtCall::set(cublasLtMatmulDescAttributes_t attribute, const Value& value) {
+    check_cublas(cublasLtMatmulDescSetAttribute(&operation_, attribute, static_cast<const void*>(&value),
+                                                sizeof(Value)),
+                 "cublasLtMatmulDescSetAttribute", stream_.device());
+}
+
+void LtCall::describe(cublasLtMatrixLayoutOpaque_t& layout, const TensorView& matrix) {
+    const auto [row_major, leading] = layout_of(matrix);
+    const auto dense = static_cast<std::uint64_t>(matrix.size(row_major ? 1 : 0));
+    const auto strided = static_cast<std::uint64_t>(matrix.size(row_major ? 0 : 1));
+    check_cublas(cublasLtMatrixLayoutInit(&layout, cuda_type(matrix.dtype()), dense, strided, leading),
+                 "cublasLtMatrixLayoutInit", stream_.device());
+}
+
+LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation& activation, Stream& stream)
+    : handle_(handle), matmul_(matmul), stream_(stream) {
+    const bool tf32 = matmul.policy.allow_tf32 && matmul.a.dtype() == DType::f32;
+    check_cublas(cublasLtMatmulDescInit(&operation_, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                                        CUDA_R_32F),
+                 "cublasLtMatmulDescInit", stream.device());
+    set(CUBLASLT_MATMUL_DESC_TRANSA, is_row_major(matmul.b) ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, is_row_major(matmul.a) ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{matmul.policy.max_sms});
+
+    // The epilogues with a bias are those without it plus the bias flag; "default" is a flag of its own.
+    std::uint32_t epilogue = activation.epilogue;
+    if (matmul.bias) {
+        epilogue = (epilogue == CUBLASLT_EPILOGUE_DEFAULT ? 0 : epilogue) | CUBLASLT_EPILOGUE_BIAS;
+        set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, matmul.bias.data());
+        set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, cuda_type(matmul.bias.dtype()));
+    }
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+    if (activation.pre_activation) {
+        set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, activation.pre_activation.data());
+        set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, layout_of(activation.pre_activation).leading);
+    }
+    describe(a_, matmul.a);
+    describe(b_, matmul.b);
+    describe(addend_, addend());
+    describe(d_, matmul.d);
+}
+
+/// Before CUDA 13.2, algorithm 66 is wrong once a leading dimension passes 2^31 bytes.
+bool LtCall::is_trusted(const cublasLtMatmulAlgo_t& algorithm) const {
+    std::int32_t id = 0;
+    check_cublas(
+        cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_ID, &id, sizeof(id), nullptr),
+        "cublasLtMatmulAlgoConfigGetAttribute", stream_.device());
+    const auto is_short = [](const TensorView& matrix) {
+        return layout_of(matrix).leading * size_of(matrix.dtype()) <= INT32_MAX;
+    };
+    return id != 66 ||
+           (is_short(matmul_.a) && is_short(matmul_.b) && is_short(addend()) && is_short(matmul_.d));
+}
+
+std::vector<cublasLtMatmulAlgo_t> LtCall::suggest(int count) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check_cublas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit", stream_.device());
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+        check_cublas(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
+                     "cublasLtMatmulPreferenceSetAttribute", stream_.device());
+    };
+    const auto alignment = [](const TensorView& matrix) {
+        return static_cast<std::uint32_t>(pointer_alignment(matrix));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{Workspaces::bytes});
+    // The other ways to split k keep partial sums in the output's type.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(matmul_.b));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(matmul_.a));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend()));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(matmul_.d));
+
+    std::vector<cublasLtMatmulHeuristicResult_t> results(static_cast<std::size_t>(count));
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_, &operation_, &b_, &a_, &addend_, &d_, &preference, count, results.data(), &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) {
+        return {};
+    }
+    check_cublas(status, "cublasLtMatmulAlgoGetHeuristic", stream_.device());
+    results.resize(static_cast<std::size_t>(found));
+
+    std::vector<cublasLtMatmulAlgo_t> algorithms;
+    for (const cublasLtMatmulHeuristicResult_t& result : results) {
+        if (result.state == CUBLAS_STATUS_SUCCESS && is_trusted(result.algo)) {
+            algorithms.push_back(result.algo);
+        }
+    }
+    return algorithms;
+}
+
+bool LtCall::supports(const cublasLtMatmulAlgo_t& algorithm) {
+    cublasLtMatmulHeuristicResult_t result{};
+    return cublasLtMatmulAlgoCheck(handle_, &operation_, &b_, &a_, &addend_, &d_, &algorithm, &result) ==
+               CUBLAS_STATUS_SUCCESS &&
+           result.workspaceSize <= Workspaces::bytes && is_trusted(algorithm);
+}
+
+cublasStatus_t LtCall::launch(const cublasLtMatmulAlgo_t& algorithm, void* workspace) {
+    const float alpha = 1;
+    const float beta = matmul_.addend ? 1 : 0;
+    return cublasLtMatmul(handle_, &operation_, &alpha, matmul_.b.data(), &b_, matmul_.a.data(), &a_, &beta,
+                          addend().data(), &addend_, matmul_.d.data(), &d_, &algorithm, workspace,
+                          Workspaces::bytes, cuda_handle(stream_));
+}
+
+}  // namespace weft::detail

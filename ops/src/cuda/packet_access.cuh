@@ -1,0 +1,47 @@
+#pragma once
+
+// What the kernels that take an access policy share.
+
+#include "cuda/packet.cuh"
+
+namespace weft::detail {
+
+constexpr int warp_size = 32;
+constexpr unsigned whole_warp = 0xffffffffU;
+
+/// Stands in for PackedAccess with any type, strides and width.
+struct AnyAccess {
+    using Raw = Packet;
+
+    static __device__ __forceinline__ Raw load(const MatrixRef& matrix, PacketPosition at) {
+        return load_packet(matrix, at);
+    }
+    static __device__ __forceinline__ Packet widen(const Raw& raw) { return raw; }
+    static __device__ __forceinline__ void store(const MatrixRef& matrix, PacketPosition at,
+                                                 const Packet& values) {
+        store_packet(matrix, at, values);
+    }
+};
+
+/// Calls `visitor(Access{})` with the fastest access that fits.
+template <class Visitor>
+decltype(auto) visit_access(DType dtype, bool packed_halves, const Visitor& visitor) {
+    if (!packed_halves) {
+        return visitor(AnyAccess{});
+    }
+    return dtype == DType::bf16 ? visitor(PackedAccess<BFloat16>{}) : visitor(PackedAccess<Float16>{});
+}
+
+/// Adds up the lanes whose numbers are equal modulo `Stride`, as a tree. Each gets its total.
+template <int Stride>
+__device__ __forceinline__ void sum_across_lanes(Packet& values) {
+#pragma unroll
+    for (int distance = Stride; distance < warp_size; distance *= 2) {
+#pragma unroll
+        for (float& value : values) {
+            value += __shfl_xor_sync(whole_warp, value, distance);
+        }
+    }
+}
+
+}  // namespace weft::detail
