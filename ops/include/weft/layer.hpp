@@ -4,8 +4,7 @@
 //
 // Forward and backward are collective, with the same options and the same gradients wanted on all ranks. They
 // only queue work on their stream. The last axis of an activation holds features, and the others fold into
-// rows, the tokens. Activations share one working type. No output may overlap another tensor, unless a
-// comment says so.
+// rows, the tokens. Activations share one working type. Outputs overlap nothing, except where noted.
 
 #include <cstdint>
 #include <memory>

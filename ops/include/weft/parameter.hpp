@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include <weft/partition.hpp>
 #include <weft/shard.hpp>
 #include <weft/stream.hpp>
 #include <weft/tensor.hpp>
@@ -46,16 +47,14 @@ struct ParameterOptions {
 
 /// This rank's part of y = x weight' + bias, for the free functions under the layers. Each tensor is in the
 /// working type or f32, with any strides: pass transposed() views of what is stored [in, out].
-/// All ranks leave out the same tensors. Forward ignores the gradients; backward skips the work for absent
-/// ones.
+/// All ranks leave out the same tensors. Only backward uses the gradients, and it skips absent ones.
 struct LinearTensors {
     TensorView weight{};           ///< [out, in]. Required.
     TensorView bias{};             ///< [out]
     TensorView weight_gradient{};  ///< Output [out, in].
     TensorView bias_gradient{};    ///< Output [out].
-    /// For a column-parallel weight only: the ranks that hold these same rows of the weight, this one among
-    /// them. Empty if no other does.
-    Range replicas{};
+    /// For a column-parallel weight only: splits the group's ranks into runs that hold the same rows of it.
+    std::optional<Partition> replicas{};
 };
 
 }  // namespace weft

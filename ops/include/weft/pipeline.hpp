@@ -39,16 +39,14 @@ void all_gather_matmul(const Group& group, const TensorView& x, const std::vecto
 void all_gather_matmul(const Group& group, const TensorView& x, const TensorView& weight, const TensorView& y,
                        Stream& stream, const PipelineOptions& options = {});
 
-/// y [this rank's tokens, n] = reduce_scatter(x weight), for x [tokens, k] and weight [k, n]. Ranks may
-/// differ in k.
+/// y [this rank's tokens, n] = reduce_scatter(x weight), for x [tokens, k] and weight [k, n].
+/// Ranks may differ in k.
 void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
                            const TensorView& y, Stream& stream, const PipelineOptions& options = {});
 
-/// What a callback works on: one rank's rows under Overlap::ring, and all rows under Overlap::off. Never
-/// none.
+/// What a callback works on: one rank's rows under Overlap::ring, and all under Overlap::off. Never none.
 struct PipelineStep {
-    /// One [rows.size(), features] per tensor of the call, valid for work queued on `stream` during the
-    /// callback.
+    /// One [rows.size(), features] per tensor of the call. Valid for work that the callback queues.
     std::vector<TensorView> views{};
     Range rows{};  ///< Their place among the rows of all ranks.
     Stream& stream;
@@ -80,8 +78,7 @@ void compute_and_all_reduce(const Group& group, const PipelineCallback& produce,
 ///     gather->finish(stream);
 ///
 /// Making one communicates nothing; start() does, and may be called again to no effect. Use it on the stream
-/// that made it, and keep its x or y valid until finish(). It may be destroyed at any point, with work still
-/// queued.
+/// that made it, and keep its x or y valid until finish(). It may be destroyed while work is queued.
 class Pipeline : public RowSchedule {
 public:
     /// [tokens, features]. In a group of one rank it is x or y itself.

@@ -87,8 +87,8 @@ void check_linear(Operands& operands, Pass pass, const LinearTensors& linear, co
 }
 
 void check_unreplicated(const Check& check, const LinearTensors& linear, const LinearNames& names) {
-    check.that(linear.replicas.empty(), "{} has replicas {}, which only a column-parallel layer supports",
-               names.weight, linear.replicas);
+    check.that(!linear.replicas, "{} has replicas, which only a column-parallel layer supports",
+               names.weight);
 }
 
 void check_output(Operands& operands, const TensorView& y, const Shape& shape,

@@ -69,8 +69,7 @@ struct BackwardCall {
     GemmPolicy policy;
 };
 
-/// Empties `saved`, once nothing can refuse the call. Its memory is freed in `stream`'s order with the
-/// result.
+/// Empties `saved`, once nothing can refuse the call. The result frees its memory in `stream`'s order.
 [[nodiscard]] Saved consume(Saved& saved, Stream& stream);
 
 /// How messages name the tensors of one linear map.
@@ -98,8 +97,7 @@ inline TensorView output_bias(const TensorView& bias, const ForwardOptions& opti
     return options.skip_bias_add ? TensorView() : bias;
 }
 
-/// The product that ends the forward of a row-parallel layer or an MLP, for the matrix x and an [out, in]
-/// weight.
+/// The last product of a row-parallel layer or an MLP, for the matrix x and an [out, in] weight.
 ReducedProduct output_product(const TensorView& x, const TensorView& weight, const TensorView& bias,
                               const TensorView& y, const ForwardOptions& options);
 

@@ -19,8 +19,7 @@ public:
                    const WorkingWeights& weights, Pipeline* x, const std::vector<TensorView>& dys,
                    const TensorView& dx, Stream& stream, const BackwardOptions& options);
 
-    /// The gather of x, which has started, hides behind the GEMM for dx, and dx's reduction behind that for
-    /// dw.
+    /// The started gather of x hides behind the GEMM for dx, and the reduction of dx behind that for dw.
     void run(Stream& stream);
 
 private:

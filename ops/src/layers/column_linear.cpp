@@ -25,12 +25,11 @@ std::int64_t check_projections(Operands& operands, Pass pass, const Tokens& toke
         } else {
             operands.input("dy", ys[j], tokens.whole_shape(out));
         }
-        const Range replicas = linears[j].replicas;
-        operands.check().that(
-            replicas.empty() || (0 <= replicas.begin && replicas.begin <= group.rank() &&
-                                 group.rank() < replicas.end && replicas.end <= group.size()),
-            "the replicas of weight {} are {}, but must be among {} ranks and include this one", j, replicas,
-            group.size());
+        if (const std::optional<Partition>& replicas = linears[j].replicas) {
+            operands.check().that(replicas->total() == group.size(),
+                                  "the replicas of weight {} cover {} ranks, but the group has {}", j,
+                                  replicas->total(), group.size());
+        }
     }
     return in;
 }
@@ -54,18 +53,16 @@ LinearBlock split_heads(const Check& check, const Group& group, const ColumnLine
                outs[1], outs[2], heads);
 
     Range own_heads = Partition::balanced(heads, group.size()).range(group.rank());
-    Range replicas{group.rank(), group.rank() + 1};
+    std::optional<Partition> replicas;
+    Range run{group.rank(), group.rank() + 1};
     if (heads < group.size()) {
-        const Partition ranks = Partition::balanced(group.size(), static_cast<int>(heads));
-        int head = 0;
-        while (ranks.range(head).end <= group.rank()) {
-            ++head;
-        }
+        replicas = Partition::balanced(group.size(), static_cast<int>(heads));
+        const int head = part_holding(*replicas, group.rank());
         own_heads = {head, head + 1};
-        replicas = ranks.range(head);
+        run = replicas->range(head);
     }
-    const auto replica_count = static_cast<int>(replicas.size());
-    const auto replica_index = static_cast<int>(group.rank() - replicas.begin);
+    const auto replica_count = static_cast<int>(run.size());
+    const auto replica_index = static_cast<int>(group.rank() - run.begin);
 
     LinearBlock block;
     for (std::size_t j = 0; j < outs.size(); ++j) {
@@ -78,7 +75,7 @@ LinearBlock split_heads(const Check& check, const Group& group, const ColumnLine
         }
         LinearSpec spec =
             column_spec(std::to_string(j) + ".", {outs[j], options.in_features}, features, options.bias);
-        if (!is_query && replica_count > 1) {
+        if (!is_query) {
             spec.replicas = replicas;
             spec.weight.replicas = replica_count;
             spec.weight.replica_index = replica_index;
@@ -130,12 +127,11 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
     const auto gather = gather_pipeline(tokens, x.as_matrix(), options.overlap, stream);
     const WorkingWeights weights(tensors, x.dtype(), stream);
     GemmProblem split{.a = {{gather->buffer()}}, .policy = options.policy};
-    // Replicas must get the same bits. So theirs is one problem, untuned and on all rows, on each of their
-    // ranks.
+    // Replicas must get the same bits, so each solves the same problem: apart, untuned and on all rows.
     GemmProblem replicated = split;
     replicated.policy.tune = false;
     for (std::size_t j = 0; j < tensors.size(); ++j) {
-        add_projection(is_replicated(tensors[j]) ? replicated : split, weights[j].transposed(),
+        add_projection(tensors[j].replicas ? replicated : split, weights[j].transposed(),
                        output_bias(tensors[j].bias, options), ys[j].as_matrix());
     }
     std::optional<PreparedGemm> split_gemm;

@@ -15,7 +15,7 @@ struct LinearSpec {
     std::string prefix{};  ///< Of the names of its parameters.
     Shard weight{};        ///< [out, in]
     std::optional<Shard> bias{};
-    Range replicas{};  ///< As in LinearTensors.
+    std::optional<Partition> replicas{};  ///< As in LinearTensors.
 };
 
 /// A weight of shape [out, in] of which this rank holds the output `features`.

@@ -12,6 +12,7 @@ namespace {
 
 MlpOptions with_defaults(MlpOptions options) {
     if (options.hidden_features == 0) {
+        // element_count() refuses a product that overflows.
         options.hidden_features = Shape{4, std::max<std::int64_t>(options.in_features, 0)}.element_count();
     }
     if (options.out_features == 0) {

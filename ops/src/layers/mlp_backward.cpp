@@ -76,8 +76,7 @@ public:
         if (!needs_.dy) {
             return;
         }
-        // The gather that is needed first goes first. The other hides behind the GEMMs that come before its
-        // use.
+        // The gather that is needed first goes first. The other hides behind the GEMMs before its use.
         if (needs_.replay) {
             x_->start(stream);
         }

@@ -28,8 +28,7 @@ std::vector<LinearTensors> expansions_of(const MlpTensors& tensors);
 /// The shape of HiddenState::pre_activations.
 Shape pre_activation_shape(Activation activation, std::int64_t tokens, std::int64_t hidden);
 
-/// The halves of HiddenState::pre_activations. Both are absent if it is, and g unless the activation is
-/// gated.
+/// The halves of HiddenState::pre_activations. Both are absent if it is, and g is without a gate.
 struct PreActivations {
     PreActivations(Activation activation, const TensorView& both);
 

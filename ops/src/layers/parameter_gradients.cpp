@@ -20,6 +20,14 @@ GemmProblem& problem_for(std::vector<GemmProblem>& problems, DType dtype, bool a
 
 }  // namespace
 
+int part_holding(const Partition& ranks, int rank) {
+    int part = 0;
+    while (ranks.range(part).end <= rank) {
+        ++part;
+    }
+    return part;
+}
+
 bool any_weight_gradient(std::span<const LinearTensors> linears) {
     return std::any_of(linears.begin(), linears.end(),
                        [](const LinearTensors& linear) { return static_cast<bool>(linear.weight_gradient); });
@@ -31,14 +39,15 @@ bool any_gradient(std::span<const LinearTensors> linears) {
     });
 }
 
-ReplicaSum::ReplicaSum(Group group, Range replicas, const TensorView& gradient, bool accumulate,
+ReplicaSum::ReplicaSum(Group group, const Partition& replicas, const TensorView& gradient, bool accumulate,
                        Stream& stream)
     : group_(std::move(group)),
-      replicas_(replicas),
+      replicas_(replicas.range(part_holding(replicas, group_.rank()))),
+      longest_run_(replicas.largest_size()),
       gradient_(gradient),
       total_(gradient.axes() == 1 ? gradient.reshaped({1, gradient.size(0)}) : gradient),
       accumulate_(accumulate),
-      terms_({replicas.size() * total_.size(0), total_.size(1)}, DType::f32, stream) {}
+      terms_({replicas_.size() * total_.size(0), total_.size(1)}, DType::f32, stream) {}
 
 TensorView ReplicaSum::term_of(std::int64_t rank) const {
     const std::int64_t begin = (rank - replicas_.begin) * total_.size(0);
@@ -53,6 +62,12 @@ void ReplicaSum::run(Stream& stream) const {
     for (std::int64_t distance = 1; distance < count; ++distance) {
         const int from = replica_ahead(count - distance);
         group_.send_receive(term_of(group_.rank()), replica_ahead(distance), term_of(from), from, stream);
+    }
+
+    // All ranks of a group make the same number of calls, so shorter runs send nothing to themselves.
+    const TensorView nothing = terms_.rows({});
+    for (std::int64_t round = count; round < longest_run_; ++round) {
+        group_.send_receive(nothing, group_.rank(), nothing, group_.rank(), stream);
     }
 
     std::vector<TensorView> terms;
@@ -73,15 +88,15 @@ ParameterGradients::ParameterGradients(const Check& check, const Group& group,
     for (std::size_t j = 0; j < linears.size(); ++j) {
         const LinearTensors& linear = linears[j];
         const auto target = [&](const TensorView& gradient) {
-            if (!gradient || !is_replicated(linear)) {
+            if (!gradient || !linear.replicas) {
                 return gradient;
             }
-            return replica_sums_.emplace_back(group, linear.replicas, gradient, options.accumulate, stream)
+            return replica_sums_.emplace_back(group, *linear.replicas, gradient, options.accumulate, stream)
                 .own_term();
         };
         const TensorView dw = target(linear.weight_gradient);
         const TensorView db = target(linear.bias_gradient);
-        const bool accumulate = options.accumulate && !is_replicated(linear);
+        const bool accumulate = options.accumulate && !linear.replicas;
 
         if (dw.element_count() > 0) {
             GemmProblem& problem = problem_for(problems, dw.dtype(), accumulate);

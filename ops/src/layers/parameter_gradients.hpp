@@ -10,9 +10,8 @@
 
 namespace weft::detail {
 
-inline bool is_replicated(const LinearTensors& linear) {
-    return linear.replicas.size() > 1;
-}
+/// Which part of `ranks` holds `rank`.
+int part_holding(const Partition& ranks, int rank);
 
 bool any_weight_gradient(std::span<const LinearTensors> linears);
 bool any_gradient(std::span<const LinearTensors> linears);
@@ -21,7 +20,8 @@ bool any_gradient(std::span<const LinearTensors> linears);
 /// them in rank order, so all get the same bits, and no group of their own is needed.
 class ReplicaSum {
 public:
-    ReplicaSum(Group group, Range replicas, const TensorView& gradient, bool accumulate, Stream& stream);
+    ReplicaSum(Group group, const Partition& replicas, const TensorView& gradient, bool accumulate,
+               Stream& stream);
 
     /// Where to compute this rank's term. Shaped like the gradient.
     TensorView own_term() const { return term_of(group_.rank()).reshaped(gradient_.shape()); }
@@ -31,7 +31,8 @@ private:
     TensorView term_of(std::int64_t rank) const;
 
     Group group_;
-    Range replicas_;
+    Range replicas_;  // This rank's run.
+    std::int64_t longest_run_;
     TensorView gradient_;
     TensorView total_;  // The gradient as a matrix.
     bool accumulate_;
@@ -43,8 +44,7 @@ struct GradientOptions {
     GemmPolicy policy{};
 };
 
-/// The wanted gradients of linear maps that share an input, prepared: dw_j = dy_j' x, and db_j = dy_j's
-/// column sums.
+/// Prepares the wanted gradients of linear maps that share x: dw = dy' x, and db = the column sums of dy.
 class ParameterGradients {
 public:
     /// dys and x are matrices of all tokens. x may be absent if no weight gradient is wanted.

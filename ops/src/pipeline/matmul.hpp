@@ -21,8 +21,7 @@ struct ReducedProduct {
     GemmPolicy policy{};
 };
 
-/// A prepared GEMM that feeds a reduce pipeline. Work queued between run() and finish() hides the
-/// communication.
+/// A prepared GEMM that feeds a reduction, which hides behind work queued between run() and finish().
 class ReducingGemm {
 public:
     ReducingGemm(const Check& check, const Tokens& tokens, const ReducedProduct& product, Stream& stream);

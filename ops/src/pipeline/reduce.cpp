@@ -20,8 +20,7 @@ void sum_with_addends(std::vector<TensorView> terms, const LinearEpilogue& adden
     sum_in_order(terms, y, stream);
 }
 
-/// Sends each step's rows off as it is released. Refuses steps out of order, which would mix up the ranks'
-/// rows.
+/// Sends each step's rows off as it is released. Steps out of order would mix up the ranks' rows.
 class Reduce : public BasicPipeline {
 public:
     /// The buffer is a TensorView to borrow or a Tensor to own.
@@ -58,8 +57,7 @@ private:
     bool finished_ = false;
 };
 
-/// One collective straight into y; or, if there is a residual, in place and followed by a pass that adds
-/// `addends`.
+/// One collective straight into y. With a residual it is in place, and a last pass adds `addends`.
 class CollectiveReduce final : public Reduce {
 public:
     template <class Storage>
