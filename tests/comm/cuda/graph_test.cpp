@@ -1,5 +1,7 @@
 // Collectives inside CUDA graphs.
 
+#include "support/cuda/graph.hpp"
+
 #include <thread>
 
 #include <weft/cuda_interop.hpp>
@@ -7,33 +9,8 @@
 #include "comm/fixtures.hpp"
 
 namespace weft::test {
-namespace {
 
 using namespace std::chrono_literals;
-
-class Graph {
-public:
-    /// Captures in the strictest mode, where a careless CUDA call on any thread would spoil it.
-    Graph(Stream& stream, const std::function<void()>& work) : stream_(cuda_handle(stream)) {
-        REQUIRE(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal) == cudaSuccess);
-        work();
-        cudaGraph_t graph = nullptr;
-        REQUIRE(cudaStreamEndCapture(stream_, &graph) == cudaSuccess);
-        REQUIRE(cudaGraphInstantiate(&executable_, graph, 0) == cudaSuccess);
-        cudaGraphDestroy(graph);
-    }
-    Graph(const Graph&) = delete;
-    Graph& operator=(const Graph&) = delete;
-    ~Graph() { cudaGraphExecDestroy(executable_); }
-
-    void replay() const { REQUIRE(cudaGraphLaunch(executable_, stream_) == cudaSuccess); }
-
-private:
-    cudaStream_t stream_;
-    cudaGraphExec_t executable_ = nullptr;
-};
-
-}  // namespace
 
 TEST_CASE("Captured collectives replay on new inputs", "[comm][gpu]") {
     const std::int64_t rows = 2 * world().size() + 1;
