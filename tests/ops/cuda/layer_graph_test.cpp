@@ -1,0 +1,58 @@
+#include "ops/layer_trial.hpp"
+#include "support/catch.hpp"
+#include "support/cuda/graph.hpp"
+#include "support/environment.hpp"
+
+namespace weft::test {
+namespace {
+
+void check_replays(const LayerCase& layer_case) {
+    INFO(to_string(layer_case));
+    Stream stream = device().make_stream();
+    Trial trial(layer_case, world(), stream);
+    MicroBatch batch = trial.make_batch(layer_case.length, 1, stream);
+    const auto step = [&] {
+        trial.forward(batch, stream);
+        trial.backward(batch, stream);
+    };
+    step();  // Chooses the plans and connects the ranks.
+    stream.synchronize();
+
+    const Graph graph(stream, step);
+    for (std::uint64_t seed = 2; seed < 5; ++seed) {
+        trial.refill(batch, seed, stream);
+        graph.replay();
+        trial.check(batch, stream);
+        if (seed == 2) {
+            trial.check_step(3 * layer_case.length, stream);  // A larger eager step between replays.
+        }
+    }
+}
+
+TEST_CASE("a captured step replays on new inputs", "[layers][gpu]") {
+    const LayerCase base{.length = 35,
+                         .in = 64,
+                         .hidden = 192,
+                         .out = 64,
+                         .multiple_of = 8,
+                         .dtype = DType::bf16,
+                         .overlap = Overlap::off,
+                         .tune = true};
+    check_replays(base);
+
+    LayerCase gated = base;
+    gated.activation = Activation::swiglu;
+    gated.f32_parameters = true;
+    gated.overlap = Overlap::ring;
+    gated.recompute = 1;
+    check_replays(gated);
+
+    LayerCase replicated = base;
+    replicated.type = LayerType::column;
+    replicated.sequence_parallel = false;
+    replicated.residual_gradient = true;
+    check_replays(replicated);
+}
+
+}  // namespace
+}  // namespace weft::test

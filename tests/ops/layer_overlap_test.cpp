@@ -1,0 +1,152 @@
+// What backward communicates, and what it computes meanwhile. A stand-in transport plays a second rank.
+
+#include <chrono>
+#include <future>
+#include <map>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <weft/fill.hpp>
+#include <weft/linear.hpp>
+#include <weft/mlp.hpp>
+
+#include "group_state.hpp"
+#include "job.hpp"
+#include "support/catch.hpp"
+
+namespace weft::test {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// The calls that a group has been given, and the gates that hold some of them back.
+struct Probe {
+    Probe() {
+        auto roster = std::make_shared<detail::Roster>();
+        roster->job = job;
+        roster->world_ranks = {0, 1};
+        state = detail::GroupState::make(roster, device);
+    }
+
+    TensorView zeros(const Shape& shape) {
+        fill(tensors.emplace_back(shape, DType::f32, stream), 0, stream);
+        return tensors.back();
+    }
+
+    /// Whether the work that came before the latest call of this name finishes, given ample time.
+    bool reaches(const std::string& name) const {
+        for (int tries = 0; tries < 10'000 && !progress.at(name).is_complete(); ++tries) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
+        return progress.at(name).is_complete();
+    }
+
+    std::shared_ptr<detail::Job> job = std::make_shared<detail::Job>(0, std::chrono::minutes(1));
+    Device device = job->device();
+    Stream stream = device.make_stream();
+    std::vector<Tensor> tensors;
+    std::shared_ptr<detail::GroupState> state;
+    Names calls;
+    std::map<std::string, Event> progress;
+    std::map<std::string, std::shared_future<void>> gates;
+};
+
+class ProbeTransport final : public detail::Transport {
+public:
+    explicit ProbeTransport(Probe& probe) : probe_(probe) {}
+
+    void all_gather(const TensorView& /*part*/, const TensorView& whole, const Partition& /*rows*/,
+                    Stream& stream, const detail::Operation& /*operation*/) override {
+        note("gather " + std::to_string(whole.size(1)), whole, stream);
+    }
+    void reduce_scatter(const TensorView& /*whole*/, const TensorView& part, const Partition& /*rows*/,
+                        ReduceOp /*op*/, Stream& stream, const detail::Operation& /*operation*/) override {
+        note("scatter", part, stream);
+    }
+    void all_reduce(const TensorView& /*input*/, const TensorView& output, ReduceOp /*op*/, Stream& stream,
+                    const detail::Operation& /*operation*/) override {
+        note("all-reduce", output, stream);
+    }
+    void broadcast(const TensorView& tensor, int /*root*/, Stream& stream,
+                   const detail::Operation& /*operation*/) override {
+        note("broadcast", tensor, stream);
+    }
+    void send_receive(const TensorView& /*outgoing*/, int /*to*/, const TensorView& incoming, int /*from*/,
+                      Stream& stream, const detail::Operation& /*operation*/) override {
+        note("swap", incoming, stream);
+    }
+    std::unique_ptr<Transport> split(const detail::SplitPlan& /*plan*/) override { return nullptr; }
+
+private:
+    void note(const std::string& name, const TensorView& output, Stream& stream) {
+        probe_.calls.push_back(name);
+        probe_.progress.insert_or_assign(name, probe_.stream.record());
+        if (const auto gate = probe_.gates.find(name); gate != probe_.gates.end()) {
+            stream.enqueue([opened = gate->second] { opened.wait(); });
+        }
+        fill(output, 0, stream);
+    }
+
+    Probe& probe_;
+};
+
+Group connect(Probe& probe) {
+    probe.state->add_lane(probe.device, std::make_unique<ProbeTransport>(probe));
+    return Group(probe.state);
+}
+
+TEST_CASE("backward hides the gather of x behind dx, and the reduction of dx behind dw", "[layers]") {
+    Probe probe;
+    const Group group = connect(probe);
+    // The replicas swap their terms right after the GEMM for dw, which shows when that has run.
+    const LinearTensors linear{.weight = probe.zeros({5, 3}),
+                               .weight_gradient = probe.zeros({5, 3}),
+                               .replicas = Partition::balanced(2, 1)};
+    const TensorView y = probe.zeros({4, 5});
+    Saved saved = column_linear_forward(group, probe.zeros({2, 3}), {linear}, {y}, probe.stream);
+
+    std::promise<void> gathered;
+    std::promise<void> reduced;
+    probe.gates = {{"gather 3", gathered.get_future()}, {"scatter", reduced.get_future()}};
+    column_linear_backward(std::move(saved), {linear}, {y}, probe.zeros({2, 3}), probe.stream);
+    CHECK(probe.reaches("scatter"));
+    CHECK(!probe.progress.at("swap").is_complete());
+    gathered.set_value();
+    CHECK(probe.reaches("swap"));
+    reduced.set_value();
+    probe.stream.synchronize();
+}
+
+TEST_CASE("an MLP's backward communicates only what the wanted gradients need", "[layers][mlp]") {
+    Probe probe;
+    const Group group = connect(probe);
+    // x is 3 wide and dy 7, which tells their gathers apart.
+    const auto calls_for = [&](const Names& wanted, bool dx, const ForwardOptions& options = {}) {
+        ParallelMlp mlp(group, {.in_features = 3,
+                                .out_features = 7,
+                                .up_bias = true,
+                                .down_bias = true,
+                                .parameters = {.gradients = false}});
+        for (const std::string& name : wanted) {
+            const TensorView value = mlp.parameter(name).value;
+            mlp.bind(name, value, probe.zeros(value.shape()));
+        }
+        const TensorView y = probe.zeros({2, 7});
+        Saved saved = mlp.forward(probe.zeros({2, 3}), y, probe.stream, options);
+        probe.calls.clear();
+        mlp.backward(std::move(saved), y, dx ? probe.zeros({2, 3}) : TensorView(), probe.stream);
+        return probe.calls;
+    };
+    const Names all{"up.weight", "up.bias", "down.weight", "down.bias"};
+    CHECK(calls_for(all, true) == Names{"gather 7", "gather 3", "scatter"});
+    CHECK(calls_for(all, true, {.recompute = 2}) == Names{"gather 3", "gather 7", "scatter"});
+    CHECK(calls_for(all, true, {.sequence_parallel = false}) == Names{"all-reduce"});
+    CHECK(calls_for({}, true) == Names{"gather 7", "scatter"});
+    CHECK(calls_for({"up.bias", "down.weight"}, false) == Names{"gather 7"});
+    CHECK(calls_for({"down.bias"}, false, {.recompute = 2}) == Names{"gather 7"});
+    CHECK(calls_for({}, false).empty());
+}
+
+}  // namespace
+}  // namespace weft::test
