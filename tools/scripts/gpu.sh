@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks on any GPU host. Ranks share a GPU where there are too few.
+
+# shellcheck source=tools/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE...]
+Stages (all by default):
+  tests      weft-tests at each world size
+  tools      the quick end-to-end tests of the tools
+  sanitizer  the small GEMM tests under compute-sanitizer's memcheck
+  bench      weft-bench mlp, gemm and tiled
+  pytorch    PyTorch eager and torch.compile on the MLP presets; needs torch"
+
+should_build=true
+world_sizes=(1 2 3 4 8)
+results=$build_dir/results
+stages=()
+while (($# > 0)); do
+    case $1 in
+        --no-build) should_build=false ;;
+        --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
+        --results) results=${2:?$usage} && shift ;;
+        tests | tools | sanitizer | bench | pytorch) stages+=("$1") ;;
+        -h | --help) echo "$usage" && exit 0 ;;
+        *) die "unknown argument '$1'"$'\n'"$usage" ;;
+    esac
+    shift
+done
+((${#stages[@]} > 0)) || stages=(tests tools sanitizer bench pytorch)
+
+bin=$build_dir/bin
+failures=()
+
+# attempt NAME COMMAND...: a failure is noted, and the other stages still run.
+attempt() {
+    say "$1"
+    "${@:2}" || failures+=("$1")
+}
+
+stage_tests() {
+    for ranks in "${world_sizes[@]}"; do
+        attempt "weft-tests on $ranks rank(s)" launch "$ranks" 900 "$bin/weft-tests" --device cuda
+    done
+}
+
+stage_tools() {
+    use_python tests/tools/requirements.txt ml_dtypes numpy pytest safetensors
+    attempt "the tools" timeout 900 "$python" -m pytest tests/tools --build-dir="$build_dir" --device=cuda -m quick
+}
+
+stage_sanitizer() {
+    attempt memcheck timeout 900 compute-sanitizer --tool memcheck --error-exitcode 1 \
+        "$bin/weft-tests" --device cuda "[small]"
+}
+
+stage_bench() {
+    for suite in mlp gemm tiled; do
+        attempt "weft-bench $suite" timeout 600 "$bin/weft-bench" "$suite" --device cuda --json "$results/$suite.json"
+    done
+}
+
+stage_pytorch() {
+    attempt PyTorch timeout 900 python3 tools/scripts/time_pytorch.py --bench "$bin/weft-bench" \
+        --json "$results/pytorch.json"
+}
+
+if $should_build; then
+    install_build_packages
+    WEFT_CUDA=ON configure
+    build all
+fi
+mkdir -p "$results"
+for stage in "${stages[@]}"; do
+    "stage_$stage"
+done
+
+((${#failures[@]} == 0)) || die "these failed: $(printf '%s; ' "${failures[@]}")"
+say "All passed. Figures are in $results"
