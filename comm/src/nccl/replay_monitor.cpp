@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <tuple>
 #include <utility>
 
 #include "cuda/cuda_support.hpp"
@@ -26,7 +25,8 @@ ReplayMonitor::ReplayMonitor(std::shared_ptr<const Roster> roster) : roster_(std
 }
 
 void ReplayMonitor::mark_start(const Operation& operation, cudaStream_t stream) {
-    tie_to_graph(stream);
+    check_cuda(tie_to_captured_graph(graph_token_, stream), "cudaGraphRetainUserObject",
+               roster_->job->device());
     const std::lock_guard lock(names_mutex_);
     const auto name_index =
         static_cast<std::uint64_t>(std::find(names_.begin(), names_.end(), operation.name) - names_.begin());
@@ -60,23 +60,6 @@ void ReplayMonitor::inspect() {
 
 void* ReplayMonitor::take_word() {
     return std::exchange(word_, nullptr);
-}
-
-void ReplayMonitor::tie_to_graph(cudaStream_t stream) const {
-    const Device& device = roster_->job->device();
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    cudaGraph_t graph = nullptr;
-    check_cuda(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "cudaStreamGetCaptureInfo",
-               device);
-
-    auto token = std::make_unique<std::shared_ptr<void>>(graph_token_);
-    const cudaHostFn_t drop = [](void* held) { delete static_cast<std::shared_ptr<void>*>(held); };
-    cudaUserObject_t object = nullptr;
-    check_cuda(cudaUserObjectCreate(&object, token.get(), drop, 1, cudaUserObjectNoDestructorSync),
-               "cudaUserObjectCreate", device);
-    std::ignore = token.release();
-    check_cuda(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
-               "cudaGraphRetainUserObject", device);
 }
 
 }  // namespace weft::detail

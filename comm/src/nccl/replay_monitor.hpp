@@ -34,8 +34,6 @@ public:
     void* take_word();
 
 private:
-    void tie_to_graph(cudaStream_t stream) const;
-
     std::shared_ptr<const Roster> roster_;
     std::uint64_t* word_ = nullptr;  // Seen flag (1 bit), sequence (55 bits), index into names_ (8 bits).
     std::shared_ptr<void> graph_token_ = std::make_shared<char>();  // Each graph holds copies.

@@ -26,7 +26,7 @@ public:
 
     bool is_complete() const override {
         const OutsideCapture outside;
-        const cudaError_t status = cudaEventQuery(handle_);
+        const cudaError_t status = forget_if_not_ready(cudaEventQuery(handle_));
         if (status != cudaErrorNotReady) {
             check_cuda(status, "cudaEventQuery", device_);
         }
@@ -100,8 +100,9 @@ public:
         FailureSlot& failure = *device().backend().failure();
         failure.run_unless_set([&] {
             const OutsideCapture outside;
-            cudaError_t status = cudaStreamQuery(handle_);
-            for (; status == cudaErrorNotReady && !failure.is_set(); status = cudaStreamQuery(handle_)) {
+            cudaError_t status = forget_if_not_ready(cudaStreamQuery(handle_));
+            for (; status == cudaErrorNotReady && !failure.is_set();
+                 status = forget_if_not_ready(cudaStreamQuery(handle_))) {
                 if (Clock::now() < spin_until) {
                     std::this_thread::yield();
                 } else {

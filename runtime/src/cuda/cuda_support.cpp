@@ -1,5 +1,7 @@
 #include "cuda/cuda_support.hpp"
 
+#include <tuple>
+
 #include "check.hpp"
 
 namespace weft::detail {
@@ -11,6 +13,24 @@ void check_cuda(cudaError_t status, const char* call, const Device& device) {
             .fail<DeviceError>("{} on {}: {}", cudaGetErrorName(status), device.location(),
                                cudaGetErrorString(status));
     }
+}
+
+cudaError_t tie_to_captured_graph(const std::shared_ptr<void>& token, cudaStream_t stream) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    cudaGraph_t graph = nullptr;
+    cudaError_t status = cudaStreamGetCaptureInfo(stream, &capture, nullptr, &graph);
+    if (status != cudaSuccess || capture != cudaStreamCaptureStatusActive) {
+        return status != cudaSuccess ? status : cudaErrorStreamCaptureInvalidated;
+    }
+    auto held = std::make_unique<std::shared_ptr<void>>(token);
+    const cudaHostFn_t drop = [](void* pointer) { delete static_cast<std::shared_ptr<void>*>(pointer); };
+    cudaUserObject_t object = nullptr;
+    status = cudaUserObjectCreate(&object, held.get(), drop, 1, cudaUserObjectNoDestructorSync);
+    if (status != cudaSuccess) {
+        return status;
+    }
+    std::ignore = held.release();
+    return cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
 }
 
 CurrentGpu::CurrentGpu(int index) noexcept {

@@ -2,6 +2,8 @@
 
 // Error checks and scope guards for code that calls CUDA.
 
+#include <memory>
+
 #include <cuda_runtime_api.h>
 
 #include <weft/device.hpp>
@@ -10,6 +12,18 @@ namespace weft::detail {
 
 /// Throws DeviceError, naming `call` and the rank, unless `status` is success.
 void check_cuda(cudaError_t status, const char* call, const Device& device);
+
+/// Passes on a query's result. "Not ready" is no failure, so it must not stay as the thread's last error.
+inline cudaError_t forget_if_not_ready(cudaError_t status) {
+    if (status == cudaErrorNotReady && cudaPeekAtLastError() == cudaErrorNotReady) {
+        cudaGetLastError();
+    }
+    return status;
+}
+
+/// Has the graph that `stream` is being captured into hold `token`, until it and its executables are
+/// destroyed and have finished running. Releasing the token must not call CUDA.
+cudaError_t tie_to_captured_graph(const std::shared_ptr<void>& token, cudaStream_t stream);
 
 /// Makes a GPU current on this thread, and restores the caller's choice afterwards.
 class CurrentGpu {

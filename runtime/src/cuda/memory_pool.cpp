@@ -21,34 +21,22 @@ MemoryPool::MemoryPool(const Device& device) : gpu_(device.location().index) {
 }
 
 MemoryPool::~MemoryPool() {
+    const CurrentGpu current(gpu_);
+    for_graphs_.reset();
     if (pool_ != nullptr) {
-        const CurrentGpu current(gpu_);
-        for (void* data : kept_for_graphs_) {
-            cudaFree(data);
-        }
         cudaMemPoolDestroy(pool_);
     }
 }
 
 cudaError_t MemoryPool::allocate(void** data, std::int64_t bytes, cudaStream_t stream, bool capturing) {
-    const cudaError_t status = cudaMallocFromPoolAsync(data, static_cast<std::size_t>(bytes), pool_, stream);
-    if (status == cudaSuccess && capturing) {
-        const std::lock_guard lock(mutex_);
-        made_in_capture_.insert(*data);
-    }
-    return status;
+    for_graphs_->collect();
+    return capturing ? for_graphs_->allocate(data, bytes, pool_, stream)
+                     : cudaMallocFromPoolAsync(data, static_cast<std::size_t>(bytes), pool_, stream);
 }
 
 void MemoryPool::deallocate(void* data, cudaStream_t stream, bool capturing) {
-    {
-        const std::lock_guard lock(mutex_);
-        if (made_in_capture_.erase(data) == 0 && capturing) {
-            kept_for_graphs_.push_back(data);
-            return;
-        }
-    }
-    // Fails only for a graph that never ran or a GPU that has faulted, and there is nothing to free then.
-    if (cudaFreeAsync(data, stream) != cudaSuccess) {
+    // Fails only on a GPU that has faulted, which the next wait reports.
+    if (!for_graphs_->keep(data, stream, capturing) && cudaFreeAsync(data, stream) != cudaSuccess) {
         cudaGetLastError();
     }
 }

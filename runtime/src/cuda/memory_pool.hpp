@@ -1,18 +1,18 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
-#include <unordered_set>
-#include <vector>
+#include <memory>
 
 #include <cuda_runtime_api.h>
 
 #include <weft/device.hpp>
 
+#include "cuda/graph_memory.hpp"
+
 namespace weft::detail {
 
 /// A GPU's stream-ordered memory: a CUDA pool that keeps what is freed, so a warmed-up step asks the system
-/// for nothing. Memory allocated during a capture belongs to the graph, and stays valid for its replays.
+/// for nothing. What a capture allocates or drops stays valid for its replays.
 class MemoryPool {
 public:
     explicit MemoryPool(const Device& device);
@@ -30,10 +30,7 @@ public:
 private:
     int gpu_;
     cudaMemPool_t pool_ = nullptr;
-    std::mutex mutex_;
-    std::unordered_set<void*> made_in_capture_;
-    std::vector<void*>
-        kept_for_graphs_;  // Made before a capture and dropped during it: replays still use them.
+    std::unique_ptr<GraphMemory> for_graphs_ = std::make_unique<GraphMemory>();
 };
 
 }  // namespace weft::detail

@@ -162,6 +162,7 @@ __global__ void __launch_bounds__(threads) decode_kernel(const __grid_constant__
     } else if (threadIdx.x == warpgroup_size) {
         load_operands(params, share, shared);
     }
+    __syncwarp();
     cluster_arrive();
     wait_for_previous_kernel();
     cluster_wait();
