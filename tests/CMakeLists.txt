@@ -42,9 +42,13 @@ set_tests_properties(one-rank-fails PROPERTIES PASS_REGULAR_EXPRESSION "rank 1: 
 
 # What takes a process of its own, since MPI starts only once in each.
 add_executable(weft-lifecycle programs/lifecycle.cpp)
-weft_set_build_options(weft-lifecycle)
-set_target_properties(weft-lifecycle PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(weft-lifecycle PRIVATE weft::weft MPI::MPI_CXX)
+add_executable(weft-without-mpi programs/without_mpi.cpp)
+foreach(program weft-lifecycle weft-without-mpi)
+  weft_set_build_options(${program})
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(${program} PRIVATE weft::weft MPI::MPI_CXX)
+endforeach()
+add_test(NAME without-mpi COMMAND weft-without-mpi)
 foreach(scenario owns-mpi needs-threads outlives-mpi unwinds times-out)
   weft_add_mpi_test(lifecycle-${scenario} 2 60 weft-lifecycle ${scenario})
 endforeach()

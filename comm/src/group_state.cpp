@@ -55,8 +55,7 @@ void GroupState::gather_bytes(std::string_view operation, std::span<const std::b
     const auto on_host = [](std::span<const std::byte> bytes) {
         return TensorView(bytes.data(), DType::u8, {std::ssize(bytes)}, Location{});
     };
-    // The host lane comes first. A GPU subgroup of a job without MPI has only the other.
-    Stream stream = lanes_.front().stream.device().make_stream();
+    Stream stream = make_stream_for_bytes();
     const Partition rows = Partition::balanced(std::ssize(all), roster_->size());
     const Tensor whole({rows.total()}, DType::u8, stream);
     const TensorView part = whole.rows(rows.range(roster_->rank));
@@ -69,6 +68,11 @@ void GroupState::gather_bytes(std::string_view operation, std::span<const std::b
     }
     stream.synchronize();
     copy_to_host(whole, on_host(all), stream);
+}
+
+Stream GroupState::make_stream_for_bytes() const {
+    // The host lane comes first. A GPU subgroup of a job without MPI has only the other.
+    return lanes_.front().stream.device().make_stream();
 }
 
 void GroupState::drain(Lane& lane, bool abandon) const noexcept {
@@ -140,6 +144,11 @@ Stream& GroupState::Call::fork() {
     ready_ = std::make_shared<Event>(origin_.record());
     wait_for_success(lane_->stream, *ready_, origin_.device().backend().failure());
     return lane_->stream;
+}
+
+Stream& GroupState::Call::fork_locally() {
+    lane_ = nullptr;
+    return fork();
 }
 
 Pending GroupState::Call::finish() {

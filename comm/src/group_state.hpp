@@ -33,6 +33,8 @@ public:
 
     const std::shared_ptr<const Roster>& roster() const { return roster_; }
     const Device& device() const { return device_; }
+    /// Not while another thread makes a call.
+    std::uint64_t call_count() const { return calls_; }
 
     // Set-up, before the group is handed out.
 
@@ -51,6 +53,8 @@ public:
         return all;
     }
     void gather_bytes(std::string_view operation, std::span<const std::byte> mine, std::span<std::byte> all);
+    /// A new stream on which a group of two or more can move what the host holds.
+    Stream make_stream_for_bytes() const;
 
     /// As Group::split, but a rank without a color gets null. Ranks must agree on `checksum`.
     std::shared_ptr<GroupState> split(std::string_view operation, std::optional<int> color, int key,
@@ -96,6 +100,8 @@ public:
 
     /// The stream to queue the work on, which now follows the origin. In a group of one it is the origin.
     Stream& fork();
+    /// As fork(), for work that involves no other rank. It stays on the origin.
+    Stream& fork_locally();
     /// After fork().
     const Operation& operation() const { return operation_; }
 

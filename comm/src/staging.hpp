@@ -1,6 +1,9 @@
 #pragma once
 
+#include <vector>
+
 #include <weft/copy.hpp>
+#include <weft/partition.hpp>
 #include <weft/tensor.hpp>
 
 namespace weft::detail {
@@ -35,9 +38,40 @@ public:
     }
 
 private:
-    const TensorView& original_;
+    TensorView original_;
     Stream& stream_;
     Tensor stand_in_;
+};
+
+/// The elements of a contiguous view along one axis.
+inline TensorView flattened(const TensorView& view) {
+    return view.reshaped({view.element_count()});
+}
+
+/// As Staged, for several tensors that travel as one: their elements, end to end along one axis.
+class Packed {
+public:
+    /// `joined`, if present, is a tensor whose elements in row-major order are just those. If it is
+    /// contiguous and of the type, no stand-in is needed.
+    Packed(std::vector<TensorView> originals, DType dtype, Stream& stream, const TensorView& joined = {});
+
+    const TensorView& view() const { return view_; }
+    /// Where each tensor lies in view().
+    const Partition& places() const { return places_; }
+
+    /// view(), holding the originals' values.
+    const TensorView& load() const;
+    /// Gives the originals the values of view().
+    void store() const;
+
+private:
+    TensorView stand_in_for(int index) const;
+
+    std::vector<TensorView> originals_;
+    Partition places_;
+    Stream& stream_;
+    Tensor stand_in_;
+    TensorView view_;
 };
 
 }  // namespace weft::detail

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <weft/group.hpp>
 
@@ -18,6 +20,22 @@ struct SplitPlan {
     int channel = 0;                       ///< Unused so far by every member.
 };
 
+/// A tensor for, or from, another rank.
+struct Transfer {
+    int peer = 0;
+    TensorView tensor{};
+};
+
+/// The two never match each other, so a receive from any rank cannot take a piece of a later collective.
+enum class Traffic : std::uint8_t { collective, message };
+
+/// Transfers that run side by side. There is at most one for each peer and direction, and none is empty.
+struct Exchange {
+    Traffic traffic = Traffic::collective;
+    std::vector<Transfer> sends{};
+    std::vector<Transfer> receives{};
+};
+
 /// Moves one kind of memory among two or more ranks. Group has validated the arguments: views are contiguous,
 /// and a collective's are of one type and not all empty. Each call queues its work on `stream`, which is
 /// always the same one.
@@ -32,6 +50,7 @@ public:
     virtual DType reduction_type(DType dtype, ReduceOp /*op*/) const { return dtype; }
     /// Why this transport has no lone sends and receives, or null if it has.
     virtual const char* why_no_lone_messages() const { return nullptr; }
+    virtual bool can_receive_any() const { return false; }
 
     virtual void all_gather(const TensorView& part, const TensorView& whole, const Partition& rows,
                             Stream& stream, const Operation& operation) = 0;
@@ -41,9 +60,11 @@ public:
                             const Operation& operation) = 0;
     virtual void broadcast(const TensorView& tensor, int root, Stream& stream,
                            const Operation& operation) = 0;
-    /// A view without elements is left out, and its rank ignored.
-    virtual void send_receive(const TensorView& outgoing, int to, const TensorView& incoming, int from,
-                              Stream& stream, const Operation& operation) = 0;
+    /// There may be nothing to transfer.
+    virtual void exchange(const Exchange& transfers, Stream& stream, const Operation& operation) = 0;
+    /// Only if can_receive_any(). `sender` is one i32, or absent.
+    virtual void receive_any(const TensorView& /*tensor*/, const TensorView& /*sender*/, Stream& /*stream*/,
+                             const Operation& /*operation*/) {}
 
     /// For a transport whose waits have no deadline of their own: the operation just queued can start once
     /// `ready` and all earlier operations are complete, and has finished once `done` is.

@@ -33,16 +33,6 @@ bool collectives_work(const Group& group, Stream& stream) {
     return sum_over(group, 1, stream) == group.size() && gathered && passed_on && broadcast;
 }
 
-/// Carries the callback over the harness's own Context.
-Bootstrap bootstrap_over_world() {
-    return {world().rank(), world().size(), [](std::span<const std::byte> mine, std::span<std::byte> all) {
-                Stream stream = context().host_device().make_stream();
-                world().all_gather({mine.data(), DType::u8, {std::ssize(mine)}, {}},
-                                   {all.data(), DType::u8, {std::ssize(all)}, {}}, stream);
-                stream.synchronize();
-            }};
-}
-
 }  // namespace
 
 TEST_CASE("A Context spans MPI's world", "[comm]") {

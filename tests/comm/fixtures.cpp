@@ -62,12 +62,25 @@ void barrier() {
     count_ranks_where(true);
 }
 
+std::uint64_t count_calls(const Group& group) {
+    return group.state().call_count();
+}
+
 ContextOptions spare_options(DeviceKind kind) {
     return {.device = kind, .share_gpus = true, .timeout = world().state().roster()->job->timeout()};
 }
 
 Context spare_context(DeviceKind kind) {
     return Context(spare_options(kind));
+}
+
+Bootstrap bootstrap_over_world() {
+    return {world().rank(), world().size(), [](std::span<const std::byte> mine, std::span<std::byte> all) {
+                Stream stream = context().host_device().make_stream();
+                world().all_gather({mine.data(), DType::u8, {std::ssize(mine)}, {}},
+                                   {all.data(), DType::u8, {std::ssize(all)}, {}}, stream);
+                stream.synchronize();
+            }};
 }
 
 void set_timeout(const Context& context, std::chrono::milliseconds timeout) {

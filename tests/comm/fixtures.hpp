@@ -41,9 +41,14 @@ double sum_over(const Group& group, double value, Stream& stream);
 int count_ranks_where(bool condition);
 void barrier();
 
+/// The calls that this rank has made on the group.
+std::uint64_t count_calls(const Group& group);
+
 /// Another Context over all ranks. On GPUs each takes seconds.
 ContextOptions spare_options(DeviceKind kind);
 Context spare_context(DeviceKind kind);
+/// Carries the callback over the harness's own Context.
+Bootstrap bootstrap_over_world();
 /// Shortens the timeout after start-up, which may take far longer than a test wants to wait.
 void set_timeout(const Context& context, std::chrono::milliseconds timeout);
 

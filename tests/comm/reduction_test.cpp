@@ -106,6 +106,30 @@ TEST_CASE("Host sums of 16-bit values are rounded once", "[comm]") {
     CHECK(read(tensor, stream) == Values(3, 258));
 }
 
+TEST_CASE("Sums in f32 are rounded once on every transport", "[comm]") {
+    WEFT_SKIP_UNLESS(world().size() > 2, "needs three terms");
+    const int rank = world().rank();
+    const std::int64_t count = 3 * world().size();
+    // In a chain of bf16 sums, 256 swallows each 1. It sits on each of three ranks in every rank's part.
+    Values values(count, rank < 3 ? 1 : 0);
+    for (std::int64_t i = rank; rank < 3 && i < count; i += 3) {
+        values[i] = 256;
+    }
+    for (const Device& each : transport_devices()) {
+        INFO(to_string(each.location()));
+        Stream stream = each.make_stream();
+        const Tensor input = tensor_of(values, DType::bf16, stream);
+        const Tensor output({count}, DType::bf16, stream);
+        const Tensor part({3}, DType::bf16, stream);
+        world().all_reduce(input, output, stream, {.in_f32 = true});
+        world().reduce_scatter(input, part, stream, {.in_f32 = true});
+        world().reduce(input, input, 1, stream, {.in_f32 = true});
+        CHECK(read(output, stream) == Values(count, 258));
+        CHECK(read(part, stream) == Values(3, 258));
+        CHECK(read(input, stream) == (rank == 1 ? Values(count, 258) : values));
+    }
+}
+
 TEST_CASE("Host sums follow rank order, and all ranks get the same bits", "[comm]") {
     for (const Device& each : transport_devices()) {
         Stream stream = each.make_stream();

@@ -38,26 +38,37 @@ enum class ReduceOp : std::uint8_t { sum, mean, min, max, product };
 
 struct ReduceOptions {
     ReduceOp op = ReduceOp::sum;
+    /// f16 and bf16 values travel and combine as fp32, and are rounded once. It doubles their traffic.
+    bool in_f32 = false;
 };
 
 struct GatherOptions {
-    /// Each rank's part of the first axis. By default Partition::balanced.
+    /// Each rank's part of the axis. By default Partition::balanced.
     std::optional<Partition> partition{};
+    int axis = 0;  ///< The axis of the whole that is split. A negative one counts from the end.
 };
 
+using ScatterOptions = GatherOptions;
+
+/// As ReduceOptions and GatherOptions.
 struct ReduceScatterOptions {
     ReduceOp op = ReduceOp::sum;
-    /// Each rank's part of the first axis. By default Partition::balanced.
     std::optional<Partition> partition{};
+    int axis = 0;
+    bool in_f32 = false;
+};
+
+struct AllToAllOptions {
+    ScatterOptions input{};  ///< How this rank's input splits into a part for each rank.
+    GatherOptions output{};  ///< How its output splits into a part from each rank.
 };
 
 /// Ranks that communicate. A handle: copies name the same group.
 ///
 /// All ranks make the same calls in the same order. Each starts after the work already queued on `stream`,
 /// and runs on the group's own stream in the order of the calls. The plain form makes `stream` wait for it;
-/// the
-/// `_async` form leaves that to the Pending. Tensors live on the stream's device and may have any strides.
-/// Ranks in arguments are ranks of this group.
+/// the `_async` form leaves that to the Pending. Tensors live on the stream's device and may have any
+/// strides. Ranks in arguments are ranks of this group.
 ///
 /// The stream picks the transport: NCCL for a stream of the group's GPU, MPI for a CPU stream. The two keep
 /// their orders apart. A call that waits past the Context's timeout fails the device; later calls throw that
@@ -79,13 +90,36 @@ public:
     /// Collective over this group, and waits on the host. Members get a group in the order of `ranks`.
     std::optional<Group> subgroup(std::span<const int> ranks) const;
 
-    /// Joins the ranks' parts along the first axis. `part` may be this rank's own rows of `whole`.
+    /// Holds later work on `stream` back until every rank's stream has got this far. To hold the host back
+    /// too, synchronize the stream.
+    void barrier(Stream& stream) const;
+    Pending barrier_async(Stream& stream) const;
+
+    /// Joins the ranks' parts along an axis. `part` may be this rank's own slice of `whole`.
     void all_gather(const TensorView& part, const TensorView& whole, Stream& stream,
                     const GatherOptions& options = {}) const;
     Pending all_gather_async(const TensorView& part, const TensorView& whole, Stream& stream,
                              const GatherOptions& options = {}) const;
 
-    /// Reduces `whole` over the ranks and leaves each its own rows. `part` may be those rows of `whole`.
+    /// As all_gather, for `root` alone. On other ranks `whole` is left as it is, and may be absent.
+    void gather(const TensorView& part, const TensorView& whole, int root, Stream& stream,
+                const GatherOptions& options = {}) const;
+    Pending gather_async(const TensorView& part, const TensorView& whole, int root, Stream& stream,
+                         const GatherOptions& options = {}) const;
+
+    /// Gives each rank its slice of the `whole` of `root`. On other ranks `whole` may be absent.
+    void scatter(const TensorView& whole, const TensorView& part, int root, Stream& stream,
+                 const ScatterOptions& options = {}) const;
+    Pending scatter_async(const TensorView& whole, const TensorView& part, int root, Stream& stream,
+                          const ScatterOptions& options = {}) const;
+
+    /// Part q of the `input` of rank r becomes part r of the `output` of rank q. They must not overlap.
+    void all_to_all(const TensorView& input, const TensorView& output, Stream& stream,
+                    const AllToAllOptions& options = {}) const;
+    Pending all_to_all_async(const TensorView& input, const TensorView& output, Stream& stream,
+                             const AllToAllOptions& options = {}) const;
+
+    /// Reduces `whole` over the ranks and leaves each its own slice. `part` may be that slice of `whole`.
     void reduce_scatter(const TensorView& whole, const TensorView& part, Stream& stream,
                         const ReduceScatterOptions& options = {}) const;
     Pending reduce_scatter_async(const TensorView& whole, const TensorView& part, Stream& stream,
@@ -96,6 +130,12 @@ public:
                     const ReduceOptions& options = {}) const;
     Pending all_reduce_async(const TensorView& input, const TensorView& output, Stream& stream,
                              const ReduceOptions& options = {}) const;
+
+    /// As all_reduce, for `root` alone. On other ranks `output` is left as it is, and may be absent.
+    void reduce(const TensorView& input, const TensorView& output, int root, Stream& stream,
+                const ReduceOptions& options = {}) const;
+    Pending reduce_async(const TensorView& input, const TensorView& output, int root, Stream& stream,
+                         const ReduceOptions& options = {}) const;
 
     /// Overwrites `tensor` with that of `root`.
     void broadcast(const TensorView& tensor, int root, Stream& stream) const;
@@ -111,6 +151,11 @@ public:
                       Stream& stream) const;
     Pending send_receive_async(const TensorView& outgoing, int to, const TensorView& incoming, int from,
                                Stream& stream) const;
+
+    /// For host memory: receives from whichever rank sends first, and writes that rank to `sender`, which is
+    /// one i32 or absent. `tensor` is not empty.
+    void receive_any(const TensorView& tensor, const TensorView& sender, Stream& stream) const;
+    Pending receive_any_async(const TensorView& tensor, const TensorView& sender, Stream& stream) const;
 
     detail::GroupState& state() const { return *state_; }
 

@@ -26,7 +26,7 @@ public:
 
     bool is_point_to_point() const override { return false; }
 
-    void exchange(std::span<const Message> sends, std::span<const Message> receives, int /*channel*/,
+    void exchange(std::span<const Message> sends, std::span<const Message> receives, int /*tag*/,
                   const Deadline& deadline) override {
         std::vector<Extent> my_extents(size());
         std::vector<std::byte> payload;

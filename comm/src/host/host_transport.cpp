@@ -23,8 +23,15 @@ public:
     /// Sends `outgoing(peer)` to every other rank, and fills `incoming(peer)` from it. Either may be absent.
     template <class Outgoing, class Incoming>
     void exchange(const Outgoing& outgoing, const Incoming& incoming) const {
-        link_.exchange(messages(outgoing), messages(incoming), channel_, deadline_);
+        exchange({.sends = with_every_peer(outgoing), .receives = with_every_peer(incoming)});
     }
+
+    void exchange(const Exchange& transfers) const {
+        link_.exchange(messages(transfers.sends), messages(transfers.receives), tag(transfers.traffic),
+                       deadline_);
+    }
+
+    int await_sender() const { return link_.await_sender(tag(Traffic::message), deadline_); }
 
     void all_gather(const TensorView& part, const TensorView& whole, const Partition& rows) const {
         exchange([&](int) { return part; }, [&](int peer) { return whole.rows(rows.range(peer)); });
@@ -51,14 +58,25 @@ public:
     }
 
 private:
+    int tag(Traffic traffic) const { return 2 * channel_ + (traffic == Traffic::message ? 1 : 0); }
+
     template <class ViewFor>
-    std::vector<Message> messages(const ViewFor& view_for) const {
-        std::vector<Message> list;
+    std::vector<Transfer> with_every_peer(const ViewFor& view_for) const {
+        std::vector<Transfer> list;
         for (int peer = 0; peer < roster_.size(); ++peer) {
             const TensorView view = peer == rank() ? TensorView() : view_for(peer);
             if (view.bytes() > 0) {
-                list.push_back({peer, static_cast<std::byte*>(view.data()), view.bytes()});
+                list.push_back({peer, view});
             }
+        }
+        return list;
+    }
+
+    static std::vector<Message> messages(const std::vector<Transfer>& transfers) {
+        std::vector<Message> list;
+        list.reserve(transfers.size());
+        for (const auto& [peer, tensor] : transfers) {
+            list.push_back({peer, static_cast<std::byte*>(tensor.data()), tensor.bytes()});
         }
         return list;
     }
@@ -84,6 +102,8 @@ public:
                                           : "a bootstrap callback carries host memory only in calls that all "
                                             "ranks make; use send_receive on all of them, or MPI";
     }
+
+    bool can_receive_any() const override { return link_->is_point_to_point(); }
 
     void all_gather(const TensorView& part, const TensorView& whole, const Partition& rows, Stream& stream,
                     const Operation& operation) override {
@@ -122,11 +142,18 @@ public:
         });
     }
 
-    void send_receive(const TensorView& outgoing, int to, const TensorView& incoming, int from,
-                      Stream& stream, const Operation& operation) override {
+    void exchange(const Exchange& transfers, Stream& stream, const Operation& operation) override {
+        enqueue(stream, operation, [=](const Execution& run) { run.exchange(transfers); });
+    }
+
+    void receive_any(const TensorView& tensor, const TensorView& sender, Stream& stream,
+                     const Operation& operation) override {
         enqueue(stream, operation, [=](const Execution& run) {
-            run.exchange([&](int peer) { return peer == to ? outgoing : TensorView(); },
-                         [&](int peer) { return peer == from ? incoming : TensorView(); });
+            const int peer = run.await_sender();
+            run.exchange({.traffic = Traffic::message, .receives = {{peer, tensor}}});
+            if (sender) {
+                *static_cast<std::int32_t*>(sender.data()) = peer;
+            }
         });
     }
 

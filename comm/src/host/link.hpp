@@ -29,14 +29,17 @@ public:
     int rank() const { return rank_; }
     int size() const { return size_; }
 
-    /// If not, every rank of the job must take part in every exchange, and there is only channel 0.
+    /// If not, every rank of the job must take part in every exchange, and tags mean nothing.
     virtual bool is_point_to_point() const = 0;
     /// Collective, and the first call.
     virtual void connect(const Deadline& /*deadline*/) {}
     /// Returns once all the messages have left or arrived. There is at most one for each peer and direction,
-    /// and none is empty. Messages on one channel keep their order.
-    virtual void exchange(std::span<const Message> sends, std::span<const Message> receives, int channel,
+    /// and none is empty. Messages with one tag keep their order.
+    virtual void exchange(std::span<const Message> sends, std::span<const Message> receives, int tag,
                           const Deadline& deadline) = 0;
+    /// Only if is_point_to_point(). Waits for a message with this tag, leaves it to be received, and returns
+    /// its sender's rank in the operation's group.
+    virtual int await_sender(int /*tag*/, const Deadline& /*deadline*/) { return -1; }
     /// The last call. With `abandon` it does nothing that needs another rank.
     virtual void close(bool /*abandon*/) noexcept {}
 

@@ -139,19 +139,16 @@ public:
         });
     }
 
-    void exchange(std::span<const Message> sends, std::span<const Message> receives, int channel,
+    void exchange(std::span<const Message> sends, std::span<const Message> receives, int tag,
                   const Deadline& deadline) override {
-        const std::shared_lock lock(open_mutex_);
-        if (!session_) {
-            throw CommError(deadline.operation().message("was still queued when its Context was destroyed"));
-        }
+        const std::shared_lock lock = keep_open(deadline.operation());
         Requests requests(deadline);
         bool posted = false;
         session_->poll([&] {
             try {
                 if (!std::exchange(posted, true)) {
-                    post(receives, /*is_receive=*/true, channel, requests);
-                    post(sends, /*is_receive=*/false, channel, requests);
+                    post(receives, /*is_receive=*/true, tag, requests);
+                    post(sends, /*is_receive=*/false, tag, requests);
                 }
                 return requests.test();
             } catch (...) {
@@ -159,6 +156,22 @@ public:
                 throw;
             }
         });
+    }
+
+    int await_sender(int tag, const Deadline& deadline) override {
+        const std::shared_lock lock = keep_open(deadline.operation());
+        MPI_Status status{};
+        session_->poll([&] {
+            int found = 0;
+            check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, tag, communicator_, &found, &status), deadline.operation());
+            if (found == 0) {
+                deadline.check();
+            }
+            return found != 0;
+        });
+        // No other group of this rank's has the tag, so the sender is a member.
+        const std::vector<int>& members = deadline.operation().roster->world_ranks;
+        return static_cast<int>(std::ranges::find(members, status.MPI_SOURCE) - members.begin());
     }
 
     void close(bool abandon) noexcept override {
@@ -179,12 +192,20 @@ public:
     }
 
 private:
-    void post(std::span<const Message> messages, bool is_receive, int channel, Requests& requests) const {
+    std::shared_lock<std::shared_mutex> keep_open(const Operation& operation) {
+        std::shared_lock lock(open_mutex_);
+        if (!session_) {
+            throw CommError(operation.message("was still queued when its Context was destroyed"));
+        }
+        return lock;
+    }
+
+    void post(std::span<const Message> messages, bool is_receive, int tag, Requests& requests) const {
         for (const Message& message : messages) {
             for (std::int64_t offset = 0; offset < message.bytes; offset += piece_bytes_) {
                 requests.post(
                     {message.peer, message.data + offset, std::min(piece_bytes_, message.bytes - offset)},
-                    is_receive, channel, communicator_);
+                    is_receive, tag, communicator_);
             }
         }
     }

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <random>
 #include <string>
+#include <vector>
 
 #include <unistd.h>
 
@@ -54,11 +55,15 @@ std::size_t count_of(const TensorView& view) {
     return static_cast<std::size_t>(view.element_count());
 }
 
+bool went_well(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+}
+
 /// Calls `call(rank, its rows of whole)` for the ranks that have any, up to the first error.
 template <class Call>
 ncclResult_t for_each_part(const TensorView& whole, const Partition& rows, const Call& call) {
     ncclResult_t result = ncclSuccess;
-    for (int rank = 0; rank < rows.parts() && (result == ncclSuccess || result == ncclInProgress); ++rank) {
+    for (int rank = 0; rank < rows.parts() && went_well(result); ++rank) {
         if (rows.size(rank) > 0) {
             result = call(rank, whole.rows(rows.range(rank)));
         }
@@ -135,21 +140,20 @@ public:
         });
     }
 
-    void send_receive(const TensorView& outgoing, int to, const TensorView& incoming, int from,
-                      Stream& stream, const Operation& operation) override {
-        if (count_of(outgoing) == 0 && count_of(incoming) == 0) {
+    void exchange(const Exchange& transfers, Stream& stream, const Operation& operation) override {
+        if (transfers.sends.empty() && transfers.receives.empty()) {
             return;
         }
         communicator_->launch(operation, stream, [&](ncclComm_t comm, cudaStream_t handle) {
             ncclResult_t result = ncclSuccess;
-            if (count_of(outgoing) > 0) {
-                result = ncclSend(outgoing.data(), count_of(outgoing), nccl_type(outgoing.dtype()), to, comm,
-                                  handle);
-            }
-            if (count_of(incoming) > 0 && (result == ncclSuccess || result == ncclInProgress)) {
-                result = ncclRecv(incoming.data(), count_of(incoming), nccl_type(incoming.dtype()), from,
-                                  comm, handle);
-            }
+            const auto post = [&](const std::vector<Transfer>& list, const auto& call) {
+                for (auto each = list.begin(); each != list.end() && went_well(result); ++each) {
+                    const auto bytes = static_cast<std::size_t>(each->tensor.bytes());
+                    result = call(each->tensor.data(), bytes, ncclUint8, each->peer, comm, handle);
+                }
+            };
+            post(transfers.sends, ncclSend);
+            post(transfers.receives, ncclRecv);
             return result;
         });
     }
