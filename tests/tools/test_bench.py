@@ -57,6 +57,22 @@ def test_peak_memory_counts_the_saved_state(bench: Launcher) -> None:
     assert row["peak_bytes"] >= 2 * (activations + weights + saved)
 
 
+@pytest.mark.parametrize(("ranks", "options"), [(1, "-o prod"), (3, "-r 2"), (2, "-o avg --dtype f32")])
+def test_collectives_sweep_sizes(bench: Launcher, ranks: int, options: str) -> None:
+    rows = report(bench, f"collectives -b 96 -e 96K -f 1024 -n 2 -w 0 --rounds 1 {options}", ranks)["rows"]
+    others = (ranks - 1) / ranks
+    factors = dict.fromkeys(["all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"], others)
+    factors |= {"all_reduce": 2 * others, "broadcast": 1, "reduce": 1, "send_receive": 1}
+    assert {(row["name"], row["shape"]["size"]) for row in rows} == {
+        (name, size) for name in factors for size in (96, 96 * 1024)
+    }
+    for row in rows:
+        assert row["correct"]
+        assert row["wrong"] == 0
+        assert row["algbw"] == pytest.approx(row["shape"]["size"] / row["median_us"] / 1000)
+        assert row["busbw"] == pytest.approx(row["algbw"] * factors[row["name"]])
+
+
 def test_info_lists_the_presets(bench: Launcher) -> None:
     assert report(bench, "info")["mlp_presets"]["gpt2"]["hidden"] == 3072
 
@@ -66,6 +82,9 @@ def test_info_lists_the_presets(bench: Launcher) -> None:
     [
         ("mlp --preset gpt3", "gpt2-medium"),
         ("mlp --tokens 8", "--width"),
+        ("collectives -b 8Q", "--minbytes"),
+        ("collectives -b 8 -e 8 -r 2", "--root"),
+        ("collectives --tokens 8", "--tokens does not apply"),
         ("gemm --tokens 8 --width 0 --hidden 8", "--width"),
         (f"tiled {SHAPE} --recompute 1", "--recompute does not apply"),
         (f"mlp {SHAPE} --json missing/out.json", "missing/out.json"),

@@ -4,6 +4,7 @@ set(reference_folder ${PROJECT_SOURCE_DIR}/tests)
 add_executable(weft-bench
   main.cpp settings.cpp platform.cpp expectation.cpp contest.cpp report.cpp workload.cpp
   mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp tiled_suite.cpp
+  collective_kinds.cpp collectives_suite.cpp
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})
@@ -11,8 +12,8 @@ target_link_libraries(weft-bench PRIVATE
   weft_tools_common nlohmann_json::nlohmann_json MPI::MPI_CXX OpenBLAS::OpenBLAS)
 
 if(WEFT_WITH_CUDA)
-  target_sources(weft-bench PRIVATE cuda/cuda_platform.cpp)
-  target_link_libraries(weft-bench PRIVATE CUDA::cublas CUDA::cudart_static)
+  target_sources(weft-bench PRIVATE cuda/bare_nccl.cpp cuda/cuda_platform.cpp)
+  target_link_libraries(weft-bench PRIVATE CUDA::cublas CUDA::cudart_static NCCL::nccl)
 else()
   target_sources(weft-bench PRIVATE no_cuda/no_cuda_platform.cpp)
 endif()

@@ -109,8 +109,14 @@ std::vector<Timing> time_interleaved(const std::vector<Step>& steps, int steps_p
     const int rounds = session.settings.rounds.value_or(static_cast<int>(
         std::clamp<double>(session.settings.seconds / (all * calls), fewest_rounds, most_rounds)));
     // The first rounds bring the clock down to what it holds under load.
-    const int warm_up = rounds / rounds_per_warm_up_round;
+    return time_rounds(steps, {rounds, calls, rounds / rounds_per_warm_up_round, steps_per_call}, session);
+}
 
+}  // namespace
+
+std::vector<Timing> time_rounds(const std::vector<Step>& steps, const Sampling& sampling,
+                                const Session& session) {
+    const auto [rounds, calls, warm_up, steps_per_call] = sampling;
     std::vector<Timing> timings;
     for (std::vector<double>& seconds : sample(steps, warm_up + rounds, calls, session)) {
         seconds.erase(seconds.begin(), seconds.begin() + warm_up);
@@ -122,7 +128,12 @@ std::vector<Timing> time_interleaved(const std::vector<Step>& steps, int steps_p
     return timings;
 }
 
-}  // namespace
+void record_timings(const std::vector<Timing>& timings, Outcome& outcome) {
+    auto timing = timings.begin();
+    for (Result& result : outcome.results) {
+        result.timing = result.fault.empty() ? *timing++ : Timing();
+    }
+}
 
 bool Session::wants(const std::string& variant) const {
     const std::vector<std::string> wanted = split_list(settings.variants);
@@ -154,11 +165,7 @@ Outcome hold(const Contest& contest, const Session& session) {
         outcome.results.push_back(std::move(result));
     }
     if (!steps.empty()) {
-        const std::vector<Timing> timings = time_interleaved(steps, contest.steps, session);
-        auto timing = timings.begin();
-        for (Result& result : outcome.results) {
-            result.timing = result.fault.empty() ? *timing++ : Timing();
-        }
+        record_timings(time_interleaved(steps, contest.steps, session), outcome);
     }
     return outcome;
 }

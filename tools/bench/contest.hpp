@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -65,6 +66,7 @@ struct Result {
     Timing timing{};
     std::optional<std::int64_t> peak_bytes{};
     std::string plan{};
+    std::map<std::string, double> figures{};  ///< A suite's own, for the JSON file.
 };
 
 struct Outcome {
@@ -72,7 +74,21 @@ struct Outcome {
     Description shape{};
     double flops = 0;
     std::vector<Result> results{};
+    std::string text{};  ///< If not empty, it is printed in place of the usual table.
 };
+
+struct Sampling {
+    int rounds = 1;
+    int calls = 1;  ///< Per sample.
+    int warm_up_rounds = 0;
+    int steps_per_call = 1;
+};
+
+/// Collective. Times the steps, interleaved.
+std::vector<Timing> time_rounds(const std::vector<Step>& steps, const Sampling& sampling,
+                                const Session& session);
+/// Gives the results that passed their timings, in order.
+void record_timings(const std::vector<Timing>& timings, Outcome& outcome);
 
 /// Collective. Checks each wanted variant, then times those that passed, interleaved.
 Outcome hold(const Contest& contest, const Session& session);

@@ -17,7 +17,8 @@ class Bench {
 public:
     void declare(tools::Flags& flags) {
         tools::Choices<Suite> suites;
-        for (const Suite& suite : {mlp_suite(), gemm_suite(), tiled_suite(), Suite{.name = "info"}}) {
+        for (const Suite& suite :
+             {mlp_suite(), gemm_suite(), tiled_suite(), collectives_suite(), Suite{.name = "info"}}) {
             suites.emplace_back(suite.name, suite);
         }
         flags.choice("SUITE", suite_, suites, "What to time; info describes the machine");
@@ -32,7 +33,7 @@ public:
                                            "--variants", "--seconds", "--rounds", "--graph"});
         }
         for (const std::string& flag : flags.given()) {
-            if (std::ranges::find(allowed, flag) == allowed.end()) {
+            if (std::ranges::find(allowed, flag) == allowed.end() || suite_.refuses(flag)) {
                 throw InvalidArgument(fmt::format("{} does not apply to {}", flag, suite_.name));
             }
         }
@@ -53,7 +54,8 @@ public:
             report.emplace(suite_.name, session);
             if (is_info()) {
                 report->add_info();
-            } else if (job.device().kind() == DeviceKind::cpu && !settings_.has_shape()) {
+            } else if (job.device().kind() == DeviceKind::cpu && !suite_.refuses("--tokens") &&
+                       !settings_.has_shape()) {
                 fmt::print(stderr,
                            "Note: presets are sized for a GPU. On the CPU, prefer --tokens, --width and "
                            "--hidden.\n");

@@ -10,6 +10,8 @@
 #include <weft/stream.hpp>
 #include <weft/tensor.hpp>
 
+#include "collective_kinds.hpp"
+
 namespace weft::bench {
 
 /// Queues some work on the benchmark's stream.
@@ -28,6 +30,8 @@ public:
     /// d = a b, or d += a b, by the vendor's GEMM alone. Each matrix is row-major or column-major.
     virtual void bare_gemm(const TensorView& a, const TensorView& b, const TensorView& d,
                            bool accumulate) = 0;
+    /// Collective. The call through the vendor's library alone; empty where there is none.
+    virtual Step bare_collective(const CollectiveCall& /*call*/) { return {}; }
     /// A step that replays the work of a warmed-up one from a graph, where the device has graphs.
     virtual Step capture(const Step& step) = 0;
     /// The size of the cache that decode benchmarks must not be served from; 0 to leave that aside.

@@ -105,6 +105,9 @@ Json to_json(const std::string& suite, DType dtype, const Outcome& outcome, cons
              {"dtype", to_string(dtype)},
              {"variant", result.variant},
              {"correct", result.fault.empty()}};
+    for (const auto& [name, value] : result.figures) {
+        row[name] = value;
+    }
     if (!result.plan.empty()) {
         row["plan"] = result.plan;
     }
@@ -147,7 +150,11 @@ Report::Report(std::string suite, const Session& session) : suite_(std::move(sui
 }
 
 void Report::add(const Outcome& outcome) {
-    print_table(outcome);
+    if (outcome.text.empty()) {
+        print_table(outcome);
+    } else {
+        fmt::print("{}", outcome.text);
+    }
     std::fflush(stdout);
     outcomes_.push_back(outcome);
     write_json(/*with_presets=*/false);

@@ -7,9 +7,33 @@
 #include <weft/error.hpp>
 
 namespace weft::bench {
+namespace {
+
+tools::Choices<ReduceOp> reduce_ops() {
+    using enum ReduceOp;
+    return {{"sum", sum}, {"prod", product}, {"min", min}, {"max", max}, {"avg", mean}};
+}
+
+}  // namespace
 
 std::string_view to_string(OperandLayout layout) {
     return layout == OperandLayout::forward ? "forward" : layout == OperandLayout::dx ? "dx" : "dw";
+}
+
+void Sweep::declare(tools::Flags& flags) {
+    flags.text("-b,--minbytes", least_bytes, "SIZE",
+               "collectives: the first size, such as 8 or 64K (default: 32M)");
+    flags.text("-e,--maxbytes", most_bytes, "SIZE", "collectives: the largest size (default: 32M)");
+    flags.integer("-f,--stepfactor", factor, "collectives: from one size to the next (default: 2)", 2);
+    flags.integer("-n,--iters", iterations, "collectives: calls per sample (default: 20)", 1);
+    flags.integer("-w,--warmup_iters", warm_up, "collectives: calls before timing (default: 5)");
+    flags.choice("-o,--op", op, reduce_ops(), "collectives: the reduction (default: sum)");
+    flags.integer("-r,--root", root, "collectives: the root rank (default: 0)");
+}
+
+std::string Sweep::op_name() const {
+    const tools::Choices<ReduceOp> ops = reduce_ops();
+    return std::ranges::find(ops, op, &std::pair<std::string, ReduceOp>::second)->first;
 }
 
 void Settings::declare(tools::Flags& flags) {
@@ -33,6 +57,7 @@ void Settings::declare(tools::Flags& flags) {
     flags.choice("--layout", layout,
                  tools::named({OperandLayout::forward, OperandLayout::dx, OperandLayout::dw}),
                  "gemm, tiled: operands as in this product of a linear layer");
+    sweep.declare(flags);
     flags.text("--variants", variants, "NAME,...", "Time only these (default: all)");
     flags.positive("--seconds", seconds, "Time to spend on each shape (default: 1.2)");
     flags.integer("--rounds", rounds, "Samples per variant, in place of --seconds", 1);

@@ -22,6 +22,20 @@ enum class OperandLayout : std::uint8_t {
 
 std::string_view to_string(OperandLayout layout);
 
+/// The flags of the collectives, which are those of nccl-tests.
+struct Sweep {
+    std::string least_bytes = "32M";
+    std::string most_bytes = "32M";
+    int factor = 2;
+    int iterations = 20;
+    int warm_up = 5;
+    ReduceOp op = ReduceOp::sum;
+    int root = 0;
+
+    void declare(tools::Flags& flags);
+    std::string op_name() const;
+};
+
 /// The command line. Lists stay as they were typed, with commas.
 struct Settings {
     std::string presets{};
@@ -36,6 +50,7 @@ struct Settings {
     Overlap overlap = Overlap::automatic;
     std::optional<std::string> epilogues{};
     std::optional<OperandLayout> layout{};
+    Sweep sweep{};
 
     std::string variants{};
     double seconds = 1.2;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -14,8 +15,12 @@ struct Suite {
     std::vector<std::string> variants{};
     /// The contests that the command line asks for. Throws InvalidArgument for a bad one, and starts no work.
     std::vector<Entry> (*entries)(const Settings&) = nullptr;
+    std::vector<std::string> refused_flags{};  ///< The usual ones that do not apply to it.
+
+    bool refuses(const std::string& flag) const { return std::ranges::count(refused_flags, flag) > 0; }
 };
 
+Suite collectives_suite();
 Suite mlp_suite();
 Suite gemm_suite();
 Suite tiled_suite();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include <cublas_v2.h>
 #include <fmt/core.h>
@@ -6,6 +7,7 @@
 #include <weft/cuda_interop.hpp>
 #include <weft/error.hpp>
 
+#include "bench/cuda/bare_nccl.hpp"
 #include "bench/platform.hpp"
 
 namespace weft::bench {
@@ -66,6 +68,13 @@ public:
         }
     }
 
+    Step bare_collective(const CollectiveCall& call) override {
+        if (!nccl_) {
+            nccl_.emplace();
+        }
+        return [this, call] { nccl_->queue(call, stream_); };
+    }
+
     Step capture(const Step& step) override {
         cudaGraph_t graph = nullptr;
         check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
@@ -124,6 +133,7 @@ private:
     cudaDeviceProp properties_{};
     std::shared_ptr<void> workspace_;
     std::shared_ptr<cublasContext> cublas_;
+    std::optional<BareNccl> nccl_;
 };
 
 }  // namespace
