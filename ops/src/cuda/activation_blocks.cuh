@@ -4,7 +4,7 @@
 // memory, and the Hopper kernels from shared memory.
 
 #include "cuda/elementwise.hpp"
-#include "cuda/packet_access.cuh"
+#include "cuda/sweep.cuh"
 #include "gemm/activation_math.hpp"
 #include "gemm/epilogue_matrices.hpp"
 
@@ -20,90 +20,68 @@ __device__ __forceinline__ Packet activate_packet(const Packet& z, const Packet&
     return output;
 }
 
-/// One lane's path through a block of `Rows` x `Columns` that `Warps` warps share. In each step the warps
-/// cover a few whole rows, so a lane stays with the columns of one packet.
-template <int Rows, int Columns, int Warps>
-struct Sweep {
-    static constexpr int lanes_per_row = Columns / packet_size;
-    static constexpr int rows_per_step = Warps * warp_size / lanes_per_row;
-    static constexpr int steps = ceil_div(Rows, rows_per_step);
-
-    /// The block has its corner at (row, column) of a matrix, and may lie partly or wholly outside it.
-    /// `thread` counts over the warps.
-    __device__ __forceinline__ Sweep(PacketGrid matrix, std::int64_t row, std::int64_t column,
-                                     unsigned thread)
-        : packet(static_cast<int>(thread % lanes_per_row)),
-          first_row(static_cast<int>(thread / lanes_per_row)),
-          first(matrix.at(row + first_row, column + packet * packet_size)),
-          rows_left(first.count > 0
-                        ? static_cast<int>(matrix.rows - row < Rows ? matrix.rows - row : Rows) - first_row
-                        : 0) {}
-
-    /// Whether this lane has a packet in the step.
-    __device__ __forceinline__ bool has(int step) const { return step * rows_per_step < rows_left; }
-    __device__ __forceinline__ int row_in_block(int step) const { return first_row + step * rows_per_step; }
-    __device__ __forceinline__ PacketPosition at(int step) const {
-        return {first.row + step * rows_per_step, first.column, first.count};
-    }
-
-    int packet;
-    int first_row;
-    PacketPosition first;
-    int rows_left;
-};
-
-/// Applies an ActivationGradientEpilogue along a sweep, loading `Depth` steps ahead. The warp leaves its
-/// column sums in row `partial_row` of the partial bias gradients, unless that is negative.
+/// Applies an ActivationGradientEpilogue along a sweep, loading one `Batch` of steps while it works on
+/// another. The warp leaves its column sums in row `partial_row` of the partial bias gradients, unless that
+/// is negative.
 ///
 /// `products` has load(step); wait(), called before the first of those; and release(), called after the last.
-template <class Access, Activation Kind, int Depth, class AnySweep, class Products>
+template <class Access, Activation Kind, int Batch, class AnySweep, class Products>
 __device__ __forceinline__ void sweep_activation_gradient(const GradientMatrices& matrices,
                                                           const AnySweep& sweep, const Products& products,
                                                           const PartialBiasGradients& partials,
                                                           std::int64_t partial_row) {
+    static_assert(Batch < AnySweep::steps);
     struct Inputs {
         typename Access::Raw product, z, gate;
     };
-    std::array<Inputs, Depth> ahead{};
-    const auto load_saved = [&](Inputs& inputs, int step) {
-        if (sweep.has(step)) {
-            inputs.z = Access::load(matrices.z, sweep.at(step));
-            if constexpr (is_gated(Kind)) {
-                inputs.gate = Access::load(matrices.gate, sweep.at(step));
+    using Swept = SweptMatrix<Access, AnySweep>;
+    const Swept saved_z(matrices.z, sweep);
+    const Swept saved_gate(matrices.gate, sweep);
+    const Swept z_gradient(matrices.z_gradient, sweep);
+    const Swept gate_gradient(matrices.gate_gradient, sweep);
+    const Swept output(matrices.output, sweep);
+
+    std::array<Inputs, Batch> next{};
+    const auto load_saved = [&](int first_step) {
+#pragma unroll
+        for (int slot = 0; slot < Batch; ++slot) {
+            if (sweep.has(first_step + slot)) {
+                next[slot].z = saved_z.load(first_step + slot);
+                if constexpr (is_gated(Kind)) {
+                    next[slot].gate = saved_gate.load(first_step + slot);
+                }
             }
         }
     };
-    const auto load_product = [&](Inputs& inputs, int step) {
-        if (sweep.has(step)) {
-            inputs.product = products.load(step);
+    const auto load_products = [&](int first_step) {
+#pragma unroll
+        for (int slot = 0; slot < Batch; ++slot) {
+            if (sweep.has(first_step + slot)) {
+                next[slot].product = products.load(first_step + slot);
+            }
         }
     };
-#pragma unroll
-    for (int step = 0; step < Depth; ++step) {
-        load_saved(ahead[step], step);
-    }
+    load_saved(0);
     products.wait();
-#pragma unroll
-    for (int step = 0; step < Depth; ++step) {
-        load_product(ahead[step], step);
-    }
+    load_products(0);
 
     Packet z_sums{};
     Packet gate_sums{};
 #pragma unroll 1
-    for (int first_step = 0; first_step < AnySweep::steps; first_step += Depth) {
-        if (first_step + Depth >= AnySweep::steps) {
+    for (int first_step = 0; first_step < AnySweep::steps; first_step += Batch) {
+        const std::array<Inputs, Batch> inputs = next;
+        load_saved(first_step + Batch);
+        load_products(first_step + Batch);
+        if (first_step == ((AnySweep::steps - 1) / Batch - 1) * Batch) {
             products.release();
         }
 #pragma unroll
-        for (int slot = 0; slot < Depth; ++slot) {
+        for (int slot = 0; slot < Batch; ++slot) {
             const int step = first_step + slot;
             if (sweep.has(step)) {
-                Packet values = Access::widen(ahead[slot].product);
-                Packet z = Access::widen(ahead[slot].z);
-                Packet gate = Access::widen(ahead[slot].gate);
-                load_saved(ahead[slot], step + Depth);
-                load_product(ahead[slot], step + Depth);
+                Packet values = Access::widen(inputs[slot].product);
+                Packet z = Access::widen(inputs[slot].z);
+                Packet gate = Access::widen(inputs[slot].gate);
 #pragma unroll
                 for (int i = 0; i < packet_size; ++i) {
                     const ActivationGradients result = activation_gradients<Kind>(values[i], z[i], gate[i]);
@@ -111,14 +89,14 @@ __device__ __forceinline__ void sweep_activation_gradient(const GradientMatrices
                     gate[i] = result.gate;
                     values[i] = result.output;
                 }
-                Access::store(matrices.z_gradient, sweep.at(step), z);
+                z_gradient.store(step, z);
                 add_to(z_sums, z);
                 if constexpr (is_gated(Kind)) {
-                    Access::store(matrices.gate_gradient, sweep.at(step), gate);
+                    gate_gradient.store(step, gate);
                     add_to(gate_sums, gate);
                 }
                 if (matrices.output) {
-                    Access::store(matrices.output, sweep.at(step), values);
+                    output.store(step, values);
                 }
             }
         }

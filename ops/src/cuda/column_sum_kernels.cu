@@ -19,6 +19,7 @@ __host__ __device__ std::int64_t threads_for(PacketGrid grid) {
 
 template <class Access>
 __global__ void chunk_sums_kernel(MatrixRef matrix, MatrixRef partials, PacketGrid grid) {
+    await_previous_kernel();
     for_each_item(threads_for(grid), [&](std::int64_t thread) {
         const std::int64_t chunk = thread / warp_size / Order::strips(grid);
         const std::int64_t strip = thread / warp_size % Order::strips(grid);
@@ -37,6 +38,7 @@ __global__ void __launch_bounds__(most_slots* Order::strip_columns)
     __shared__ float slot_sums[most_slots * Order::strip_columns];
     const std::int64_t column = std::int64_t{blockIdx.x} * Order::strip_columns + threadIdx.x;
     const bool inside = column < grid.columns;
+    await_previous_kernel();
     float sum = 0;
     for (std::int64_t row = threadIdx.y; inside && row < grid.rows;) {
         std::array<float, loads_in_flight> values{};
@@ -74,9 +76,10 @@ void finish_sums(const TensorView& partials, int slots, const TensorView& sums, 
     if (sums) {
         const CurrentGpu current(stream.device());
         const PacketGrid grid{partials.size(0), sums.size(0)};
-        finish_sums_kernel<<<static_cast<unsigned>(Order::strips(grid)), dim3(Order::strip_columns, slots), 0,
-                             cuda_handle(stream)>>>(MatrixRef(partials), grid, MatrixRef(sums), accumulate);
-        check_cuda(cudaGetLastError(), "column sums", stream.device());
+        check_cuda(
+            launch_early(dim3(Order::strips(grid)), dim3(Order::strip_columns, slots), cuda_handle(stream),
+                         finish_sums_kernel, MatrixRef(partials), grid, MatrixRef(sums), accumulate),
+            "column sums", stream.device());
     }
 }
 
@@ -93,9 +96,9 @@ void launch_column_sums(const ColumnSum& job, Stream& stream) {
     const CurrentGpu current(stream.device());
     const PacketGrid grid{job.matrix.size(0), job.matrix.size(1)};
     const Tensor partials = make_partials(Order::chunks(grid), job.sums, stream);
-    check_cuda(launch_over(threads_for(grid), cuda_handle(stream),
-                           chunk_sums_kernel_for(job.matrix.dtype(), are_packed_halves({job.matrix})),
-                           MatrixRef(job.matrix), MatrixRef(partials), grid),
+    check_cuda(launch_early(grid_over(threads_for(grid)), dim3(elementwise_threads), cuda_handle(stream),
+                            chunk_sums_kernel_for(job.matrix.dtype(), are_packed_halves({job.matrix})),
+                            MatrixRef(job.matrix), MatrixRef(partials), grid),
                "column sums", stream.device());
     finish_sums(partials, Order::slots, job.sums, job.accumulate, stream);
 }

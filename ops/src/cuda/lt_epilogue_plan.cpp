@@ -1,14 +1,14 @@
 #include "cuda/lt_epilogue_plan.hpp"
 
 #include "cuda/cuda_engine.hpp"
-#include "matrix_ref.hpp"
+#include "cuda/elementwise.hpp"
 
 namespace weft::detail {
 
 namespace {
 
 bool fits_as_pre_activation(const TensorView& matrix) {
-    return is_row_major(matrix) && has_aligned_rows(matrix) && matrix.size(1) % 8 == 0;
+    return is_row_major(matrix) && has_packed_rows(matrix);
 }
 
 void run_with_lt_epilogue(Engine& engine, const GemmTask& task, Stream& stream) {

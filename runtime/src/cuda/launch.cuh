@@ -13,20 +13,43 @@ namespace weft::detail {
 
 constexpr int elementwise_threads = 256;
 
-/// Launches `kernel` with a thread for each of `count` items; past the largest grid, threads take several.
+/// Every kernel that launch_early() starts calls this before it touches global memory. From sm_90 on, it
+/// waits for the stream's previous kernel, and lets the next one be set up meanwhile.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Launches a kernel that calls await_previous_kernel(). If it was built with that wait, its launch overlaps
+/// the end of the previous one.
 template <class... Parameters, class... Arguments>
-cudaError_t launch_over(std::int64_t count, cudaStream_t stream, void (*kernel)(Parameters...),
-                        Arguments&&... arguments) {
-    cudaLaunchConfig_t config{};
-    config.gridDim.x =
-        static_cast<unsigned>(std::min<std::int64_t>(ceil_div(count, elementwise_threads), 1 << 30));
-    config.gridDim.y = config.gridDim.z = 1;
-    config.blockDim = dim3(elementwise_threads);
-    config.stream = stream;
+cudaError_t launch_early(dim3 grid, dim3 block, cudaStream_t stream, void (*kernel)(Parameters...),
+                         Arguments&&... arguments) {
+    cudaFuncAttributes built{};
+    if (const cudaError_t status = cudaFuncGetAttributes(&built, kernel); status != cudaSuccess) {
+        return status;
+    }
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid, block, 0, stream, &early, built.ptxVersion >= 90 ? 1U : 0U};
     return cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...);
 }
 
-/// Calls visit(item) for this thread's items of a launch_over().
+/// A thread for each of `count` items; past the largest grid, threads take several.
+inline dim3 grid_over(std::int64_t count) {
+    return {static_cast<unsigned>(std::min<std::int64_t>(ceil_div(count, elementwise_threads), 1 << 30))};
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t launch_over(std::int64_t count, cudaStream_t stream, void (*kernel)(Parameters...),
+                        Arguments&&... arguments) {
+    const cudaLaunchConfig_t config{grid_over(count), dim3(elementwise_threads), 0, stream, nullptr, 0};
+    return cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...);
+}
+
+/// Calls visit(item) for this thread's items of a grid_over().
 template <class Visit>
 __device__ __forceinline__ void for_each_item(std::int64_t count, const Visit& visit) {
     const std::int64_t threads = std::int64_t{gridDim.x} * elementwise_threads;

@@ -101,14 +101,18 @@ struct PackedAccess {
         }
     }
 
+    static __device__ __forceinline__ Raw narrow(const Packet& values) {
+        if constexpr (is_half<T>) {
+            return pack<T>(values);
+        } else {
+            return {{values[0], values[1], values[2], values[3]},
+                    {values[4], values[5], values[6], values[7]}};
+        }
+    }
+
     static __device__ __forceinline__ void store(const MatrixRef& matrix, PacketPosition at,
                                                  const Packet& values) {
-        if constexpr (is_half<T>) {
-            *address(matrix, at) = pack<T>(values);
-        } else {
-            *address(matrix, at) = {{values[0], values[1], values[2], values[3]},
-                                    {values[4], values[5], values[6], values[7]}};
-        }
+        *address(matrix, at) = narrow(values);
     }
 };
 

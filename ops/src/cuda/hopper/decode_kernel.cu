@@ -128,8 +128,13 @@ __device__ __forceinline__ void finish_rows(const DecodeParams& params, Share sh
         if (params.forward.output) {
             const uint4 gate =
                 axes.gated ? pack<T>(sum_with_bias(box_size + column, params.outputs[1].bias)) : uint4{};
+            const auto address = [&](const MatrixRef& matrix) {
+                return PackedAccess<T>::address(matrix, at);
+            };
+            const ActivationAddresses to{address(params.forward.z), address(params.forward.gate),
+                                         address(params.forward.output)};
             visit_activation(params.activation, [&](auto kind) {
-                store_activation<T, decltype(kind)::value>(params.forward, at, pack<T>(sum), gate, true);
+                store_activation<T, decltype(kind)::value>(params.forward, to, pack<T>(sum), gate, true);
             });
             continue;
         }

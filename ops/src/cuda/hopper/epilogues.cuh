@@ -51,8 +51,7 @@ struct StoreEpilogue {
         constexpr int batch = PanelSweep::steps / 2;
         const MatrixRef& d = params.outputs[place.rows.tile][place.columns.tile].d;
         const auto sweep = place.sweep<PanelSweep>();
-        uint4* address = PackedAccess<T>::address(d, sweep.first);
-        const std::int64_t step_stride = d.row_stride / packet_size * PanelSweep::rows_per_step;
+        const SweptMatrix<PackedAccess<T>, PanelSweep> output(d, sweep);
         sums.wait();
 #pragma unroll
         for (int step = 0; step < PanelSweep::steps; step += batch) {
@@ -65,9 +64,9 @@ struct StoreEpilogue {
                 sums.release();
             }
 #pragma unroll
-            for (int i = 0; i < batch; ++i, address += step_stride) {
+            for (int i = 0; i < batch; ++i) {
                 if (sweep.has(step + i)) {
-                    *address = packets[i];
+                    *output.address(step + i) = packets[i];
                 }
             }
         }
@@ -144,19 +143,24 @@ struct AddEpilogue {
     }
 };
 
+/// Where one packet of each of the ActivationMatrices goes.
+struct ActivationAddresses {
+    uint4* z;
+    uint4* gate;
+    uint4* output;
+};
+
 /// Stores one packet of an ActivationEpilogue, from z and the gate after rounding. `inside` guards only the
 /// stores, so that the arithmetic of several packets can interleave.
 template <class T, Activation Kind>
-__device__ __forceinline__ void store_activation(const ActivationMatrices& matrices, PacketPosition at,
+__device__ __forceinline__ void store_activation(const ActivationMatrices& matrices, ActivationAddresses to,
                                                  uint4 z, uint4 gate, bool inside) {
-    using Access = PackedAccess<T>;
-    const uint4 output = pack<T>(activate_packet<Kind>(unpack<T>(z), unpack<T>(gate)));
     // The saved tensors are not read before the backward pass, so they should be the first to leave L2.
-    store_if<true>(inside && matrices.z, Access::address(matrices.z, at), z);
+    store_if<true>(inside && matrices.z, to.z, z);
     if constexpr (is_gated(Kind)) {
-        store_if<true>(inside && matrices.gate, Access::address(matrices.gate, at), gate);
+        store_if<true>(inside && matrices.gate, to.gate, gate);
     }
-    store_if<false>(inside, Access::address(matrices.output, at), output);
+    store_if<false>(inside, to.output, pack<T>(activate_packet<Kind>(unpack<T>(z), unpack<T>(gate))));
 }
 
 /// When gated, the panel's first box is z and its second the gate.
@@ -167,6 +171,11 @@ struct ForwardEpilogue {
         using AnySweep = std::conditional_t<is_gated(Kind), BoxSweep, PanelSweep>;
         constexpr int batch = 2;
         const auto sweep = place.sweep<AnySweep>();
+        using Swept = SweptMatrix<PackedAccess<T>, AnySweep>;
+        const Swept saved_z(params.forward.z, sweep);
+        const Swept saved_gate(params.forward.gate, sweep);
+        const Swept output(params.forward.output, sweep);
+
         std::array<uint4, batch> z;
         std::array<uint4, batch> gate;
         const auto read = [&](int step) {
@@ -186,8 +195,10 @@ struct ForwardEpilogue {
             step + batch < AnySweep::steps ? read(step + batch) : sums.release();
 #pragma unroll
             for (int i = 0; i < batch; ++i) {
-                store_activation<T, Kind>(params.forward, sweep.at(step + i), inputs[0][i], inputs[1][i],
-                                          sweep.has(step + i));
+                store_activation<T, Kind>(
+                    params.forward,
+                    {saved_z.address(step + i), saved_gate.address(step + i), output.address(step + i)},
+                    inputs[0][i], inputs[1][i], sweep.has(step + i));
             }
         }
     }
@@ -218,15 +229,15 @@ struct GradientEpilogue {
 
     static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
                                                HandoverReader& sums) {
-        constexpr int steps_ahead = is_gated(Kind) ? 3 : 4;
+        constexpr int batch = is_gated(Kind) ? 2 : 3;
         const auto sweep = place.sweep<PanelSweep>();
         const int block = place.rows.offset / block_rows;
         const int partial_row = place.rows.offset < place.rows.tile_size
                                     ? block * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size
                                     : -1;
-        sweep_activation_gradient<PackedAccess<T>, Kind, steps_ahead>(
-            params.backward, sweep, Products{params.backward, place, sweep, sums}, params.partials,
-            partial_row);
+        sweep_activation_gradient<PackedAccess<T>, Kind, batch>(params.backward, sweep,
+                                                                Products{params.backward, place, sweep, sums},
+                                                                params.partials, partial_row);
     }
 };
 

@@ -18,8 +18,8 @@ namespace {
 
 constexpr int threads = (1 + math_warpgroups) * warpgroup_size;
 constexpr int registers_at_launch = 168;
-constexpr int math_registers = 192;
-constexpr int other_registers = 120;
+constexpr int math_registers = 184;
+constexpr int other_registers = 136;
 static_assert(math_warpgroups * math_registers + other_registers ==
               (1 + math_warpgroups) * registers_at_launch);
 

@@ -33,7 +33,7 @@ bool suits_kernels(const GemmTask& task) {
             suits = suits && can_map(view.transposed()) &&
                     is_k_major(view.transposed()) == is_k_major(task.b[0][0].transposed());
         } else if (role.extent == Extent::m_by_n) {
-            suits = suits && has_aligned_rows(view) && view.size(1) % 8 == 0;
+            suits = suits && has_packed_rows(view);
         }
     });
     return suits;
