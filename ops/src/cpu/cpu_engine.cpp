@@ -159,6 +159,8 @@ public:
         stream.enqueue([job] { host_column_sums(job); });
     }
 
+    const ClusteringKernels& clustering() const override { return cpu_clustering_kernels(); }
+
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& /*task*/, Stream& /*stream*/) override {
         return {unfused_plan};

@@ -24,6 +24,7 @@ public:
     void activation_gradient(const TensorView& product, const ActivationGradientEpilogue& epilogue,
                              const TensorView& d, Stream& stream) override;
     void column_sums(const ColumnSum& job, Stream& stream) override;
+    const ClusteringKernels& clustering() const override { return cuda_clustering_kernels(); }
 
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) override;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend.hpp"
+#include "clustering/kernels.hpp"
 #include "gemm/plan_cache.hpp"
 #include "gemm/prepared_gemm.hpp"
 #include "gemm/task.hpp"
@@ -59,6 +60,8 @@ public:
     virtual void activation_gradient(const TensorView& product, const ActivationGradientEpilogue& epilogue,
                                      const TensorView& d, Stream& stream) = 0;
     virtual void column_sums(const ColumnSum& job, Stream& stream) = 0;
+
+    virtual const ClusteringKernels& clustering() const = 0;
 
 protected:
     /// The plans that can run the task under its policy; the first is the choice by rule. Also readies what
