@@ -25,7 +25,9 @@ Choices<Operator> operators() {
 
     Choices<Operator> choices;
     for (const Operator& entry : {Operator{"column", run_column, linear}, Operator{"row", run_row, linear},
-                                  Operator{"mlp", run_mlp, mlp}, Operator{"tiled", run_tiled, {}}}) {
+                                  Operator{"mlp", run_mlp, mlp}, Operator{"tiled", run_tiled, {}},
+                                  Operator{"kmeans", run_kmeans, {"--iterations", "--clusters", "--seed"}},
+                                  Operator{"sinkhorn", run_sinkhorn, {"--iterations", "--epsilon"}}}) {
         choices.emplace_back(entry.name, entry);
     }
     return choices;
@@ -48,6 +50,10 @@ void declare(Flags& flags, Operator& chosen, Request& request) {
     flags.text("--model", request.model, "FOLDER",
                "mlp: a Hugging Face model that gives weights and activation");
     flags.integer("--layer", request.layer, "mlp: the model's layer, counted from 0");
+    flags.integer("--iterations", request.iterations, "kmeans (default: 10) and sinkhorn (default: 3)");
+    flags.integer("--clusters", request.clusters, "kmeans: how many, unless the file has centers", 1);
+    flags.integer("--seed", request.seed, "kmeans: picks the rows that centres start from (default: 0)");
+    flags.positive("--epsilon", request.epsilon, "sinkhorn: the temperature (default: 0.5)");
 }
 
 void validate(const Flags& flags, const Operator& chosen, const Request& request) {

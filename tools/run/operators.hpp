@@ -21,6 +21,8 @@ void run_column(const Run& run);
 void run_row(const Run& run);
 void run_mlp(const Run& run);
 void run_tiled(const Run& run);
+void run_kmeans(const Run& run);
+void run_sinkhorn(const Run& run);
 
 /// Refuses an --out that would replace one of the files being read.
 void refuse_overwriting(const SafetensorsReader& source, const Request& request);

@@ -25,6 +25,10 @@ struct Request {
     std::int64_t multiple_of = 1;
     std::optional<std::string> model{};
     std::optional<int> layer{};
+    std::optional<double> epsilon{};
+    std::optional<int> iterations{};
+    std::optional<std::int64_t> clusters{};
+    std::optional<std::uint64_t> seed{};
 };
 
 /// Refuses the request as bad input unless `holds`.
