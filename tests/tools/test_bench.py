@@ -50,6 +50,13 @@ def test_rows_are_checked_and_timed(bench: Launcher, line: str, ranks: int, base
         assert any(name.endswith(baseline) for name in row["ratios"])
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_clustering_is_checked_and_timed(bench: Launcher, ranks: int) -> None:
+    rows = report(bench, f"clustering {SHAPE} --rounds 1", ranks)["rows"]
+    assert [(row["name"], row["dtype"]) for row in rows] == [("kmeans", "bf16"), ("sinkhorn", "f32")]
+    assert all(row["correct"] and row["median_us"] > 0 for row in rows)
+
+
 def test_peak_memory_counts_the_saved_state(bench: Launcher) -> None:
     line = "mlp --tokens 512 --width 64 --hidden 256 --rounds 1 --variants weft"
     (row,) = report(bench, line)["rows"]

@@ -56,6 +56,9 @@ Step prepare(const Variant& variant, const Contest& contest, const Session& sess
     const bool replays = session.settings.graph && session.job.world().size() == 1;
     Step step = replays ? session.platform.capture(variant.step) : variant.step;
     result.fault = faults_of(step, variant.expectations, session.platform, session.stream);
+    if (result.fault.empty() && variant.further_fault) {
+        result.fault = variant.further_fault();
+    }
     return step;
 }
 

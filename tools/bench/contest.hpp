@@ -36,6 +36,8 @@ struct Variant {
     bool is_baseline = false;             ///< Every row shows its ratio to each baseline.
     bool uses_library = true;             ///< Only then is its peak memory known.
     std::function<std::string()> plan{};  ///< Optional. Called after a first step.
+    /// Optional. After the checked step: what is wrong that no value known beforehand could show, or empty.
+    std::function<std::string()> further_fault{};
 };
 
 /// The sizes and options that define the work, in the order to show them.
@@ -75,6 +77,7 @@ struct Outcome {
     double flops = 0;
     std::vector<Result> results{};
     std::string text{};  ///< If not empty, it is printed in place of the usual table.
+    std::optional<DType> dtype{};  ///< For work that does not follow --dtype.
 };
 
 struct Sampling {

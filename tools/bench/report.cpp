@@ -102,7 +102,7 @@ Json to_json(const std::string& suite, DType dtype, const Outcome& outcome, cons
     Json row{{"suite", suite},
              {"name", outcome.name},
              {"shape", to_json(outcome.shape)},
-             {"dtype", to_string(dtype)},
+             {"dtype", to_string(outcome.dtype.value_or(dtype))},
              {"variant", result.variant},
              {"correct", result.fault.empty()}};
     for (const auto& [name, value] : result.figures) {

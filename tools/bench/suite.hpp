@@ -24,5 +24,6 @@ Suite collectives_suite();
 Suite mlp_suite();
 Suite gemm_suite();
 Suite tiled_suite();
+Suite clustering_suite();
 
 }  // namespace weft::bench

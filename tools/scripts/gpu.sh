@@ -9,8 +9,8 @@ Stages (all by default):
   tests      weft-tests at each world size
   tools      the quick end-to-end tests of the tools
   sanitizer  the small GEMM tests under compute-sanitizer's memcheck
-  bench      weft-bench mlp, gemm and tiled
-  pytorch    PyTorch eager and torch.compile on the MLP presets; needs torch"
+  bench      weft-bench mlp, gemm, tiled and clustering
+  pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
 
 should_build=true
 world_sizes=(1 2 3 4 8)
@@ -55,7 +55,7 @@ stage_sanitizer() {
 }
 
 stage_bench() {
-    for suite in mlp gemm tiled; do
+    for suite in mlp gemm tiled clustering; do
         attempt "weft-bench $suite" timeout 600 "$bin/weft-bench" "$suite" --device cuda --json "$results/$suite.json"
     done
 }
@@ -63,6 +63,8 @@ stage_bench() {
 stage_pytorch() {
     attempt PyTorch timeout 900 python3 tools/scripts/time_pytorch.py --bench "$bin/weft-bench" \
         --json "$results/pytorch.json"
+    attempt "PyTorch clustering" timeout 300 python3 tools/scripts/time_pytorch_clustering.py \
+        --bench "$bin/weft-bench" --json "$results/pytorch-clustering.json"
 }
 
 if $should_build; then

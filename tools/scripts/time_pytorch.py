@@ -22,6 +22,7 @@ from torch.nn import functional
 Tensors = list[torch.Tensor]
 Mlp = Callable[..., torch.Tensor]
 
+DEFAULT_BENCH = Path(__file__).resolve().parents[2] / "build/bin/weft-bench"
 DTYPE = torch.bfloat16
 SAMPLE_MS = 4.0
 # The relative L2 error against fp32 that a few roundings to bf16 stay within.
@@ -253,9 +254,8 @@ def print_row(row: dict[str, Any]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    default_bench = Path(__file__).resolve().parents[2] / "build/bin/weft-bench"
     parser.add_argument(
-        "--bench", type=Path, default=default_bench, help="weft-bench, which lists the presets"
+        "--bench", type=Path, default=DEFAULT_BENCH, help="weft-bench, which lists the presets"
     )
     parser.add_argument("--preset", help="names separated by commas (default: all)")
     parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each preset")
