@@ -4,7 +4,6 @@
 // the group's calls on host memory.
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -38,7 +37,7 @@ struct Serializer {
                                   " bytes for an object of " + std::to_string(sizeof(T)));
         }
         T object{};
-        std::memcpy(&object, bytes.data(), sizeof(T));
+        bytes.copy(reinterpret_cast<char*>(&object), sizeof(T));
         return object;
     }
 };
