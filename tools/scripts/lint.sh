@@ -39,6 +39,7 @@ tidy_cpp() { tidy -p "$build_dir" --extra-arg=-Wno-error {}; }
 
 # clang cannot read nvcc's commands, so it gets its own: the device pass for Hopper, which parses the host code
 # too. clang 19 includes a header that CUDA 13 has dropped, and an empty one stands in for it.
+# Told no version that it knows, it would expand <<<>>> to a call that CUDA dropped long ago.
 tidy_cuda() {
     local nvcc toolkit module shim=$build_dir/clang-cuda-shim includes=()
     nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build_dir/CMakeCache.txt")
@@ -50,7 +51,7 @@ tidy_cuda() {
     done
     tidy {} -- -x cuda -std=c++20 --cuda-device-only --cuda-gpu-arch=sm_90a "--cuda-path=$toolkit" -nocudalib \
         -Wno-unknown-cuda-version -isystem "$toolkit/include/cccl" -idirafter "$shim" "${includes[@]}" \
-        "-I$PWD/tools" "-I$PWD/tests"
+        -Xclang -target-sdk-version=12.0 "-I$PWD/tools" "-I$PWD/tests"
 }
 
 if select_files '\.(cpp|hpp|cu|cuh|h)$'; then
