@@ -125,6 +125,12 @@ void Check::compute_type(std::string_view name, const TensorView& view) const {
     that(is_compute_type(view.dtype()), "{} has type {}, but must be f32, f16 or bf16", name, view.dtype());
 }
 
+void Check::scalar(std::string_view name, const TensorView& view) const {
+    input(name, view);
+    that(view.dtype() == DType::f32 && view.element_count() == 1, "{} is {}, but must be one f32", name,
+         view);
+}
+
 void Check::apart(std::string_view first_name, const TensorView& first, std::string_view second_name,
                   const TensorView& second) const {
     that(!overlap(first, second), "{} and {} overlap in memory", first_name, second_name);

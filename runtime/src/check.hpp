@@ -52,6 +52,8 @@ public:
     void dtype(std::string_view name, const TensorView& view, DType expected) const;
     /// f32, f16 or bf16.
     void compute_type(std::string_view name, const TensorView& view) const;
+    /// As input(), and one f32 in any shape.
+    void scalar(std::string_view name, const TensorView& view) const;
     /// The two share no memory. Absent views pass.
     void apart(std::string_view first_name, const TensorView& first, std::string_view second_name,
                const TensorView& second) const;

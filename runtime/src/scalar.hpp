@@ -89,14 +89,71 @@ struct Float16 {
     }
 };
 
+/// FP8, as the Open Compute Project defines it. Rounds to nearest, ties to even, and saturates, as GPUs do.
+template <int ExponentBits>
+struct Float8 {
+    static constexpr float largest = ExponentBits == 4 ? 448.0F : 57344.0F;
+    static constexpr std::uint32_t largest_bits = ExponentBits == 4 ? 0x7eU : 0x7bU;
+    static constexpr std::uint32_t fraction_bits = 7 - ExponentBits;
+    static constexpr std::uint32_t dropped_bits = 23 - fraction_bits;
+    /// The difference between fp32's exponent bias and this type's.
+    static constexpr std::uint32_t rebias = 128 - (1U << (ExponentBits - 1));
+    /// The fp32 whose last bit is worth as much as that of this type's subnormals.
+    static constexpr std::uint32_t subnormal_anchor = (rebias + 1 + dropped_bits) << 23;
+
+    std::uint8_t bits;
+
+    Float8() = default;
+    WEFT_HOST_DEVICE explicit Float8(float value) {
+        const auto wide = bits_as<std::uint32_t>(value);
+        const std::uint32_t magnitude = wide & 0x7fffffffU;
+        std::uint32_t narrow = largest_bits;
+        if (magnitude < (rebias + 1) << 23) {
+            const float anchored = bits_as<float>(magnitude) + bits_as<float>(+subnormal_anchor);
+            narrow = bits_as<std::uint32_t>(anchored) - subnormal_anchor;
+        } else if (bits_as<float>(magnitude) < largest) {
+            const std::uint32_t half = (1U << (dropped_bits - 1)) - 1 + ((magnitude >> dropped_bits) & 1U);
+            narrow = (magnitude - (rebias << 23) + half) >> dropped_bits;
+        }
+        bits = static_cast<std::uint8_t>(magnitude > 0x7f800000U ? 0x7fU : ((wide >> 24) & 0x80U) | narrow);
+    }
+    WEFT_HOST_DEVICE explicit operator float() const {
+        const std::uint32_t magnitude = bits & 0x7fU;
+        auto value = bits_as<float>((magnitude << dropped_bits) + (rebias << 23));
+        if (magnitude < 1U << fraction_bits) {
+            value = bits_as<float>(subnormal_anchor + magnitude) - bits_as<float>(+subnormal_anchor);
+        } else if (magnitude > largest_bits) {
+            value = bits_as<float>(magnitude == 0x7cU ? 0x7f800000U : 0x7fc00000U);
+        }
+        return (bits & 0x80U) != 0 ? -value : value;
+    }
+};
+
+using E4M3 = Float8<4>;
+using E5M2 = Float8<5>;
+
+template <class T>
+constexpr bool is_float8 = std::is_same_v<T, E4M3> || std::is_same_v<T, E5M2>;
+
 template <class T>
 constexpr bool is_half = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
+
+/// Truncates, and sets the last bit if that lost anything. Rounding the result further is then as rounding
+/// once.
+WEFT_HOST_DEVICE float round_to_odd(double value) {
+    const auto nearest = static_cast<float>(value);
+    const double excess = value < 0 ? value - nearest : nearest - value;
+    const std::uint32_t truncated = bits_as<std::uint32_t>(nearest) - (excess > 0 ? 1U : 0U);
+    return excess > 0 || excess < 0 ? bits_as<float>(truncated | 1U) : nearest;
+}
 
 template <class To, class From>
 WEFT_HOST_DEVICE To convert(From value) {
     if constexpr (std::is_same_v<To, From>) {
         return value;
-    } else if constexpr (is_half<To> || is_half<From>) {
+    } else if constexpr (is_float8<To> && std::is_same_v<From, double>) {
+        return To(round_to_odd(value));
+    } else if constexpr (is_half<To> || is_half<From> || is_float8<To> || is_float8<From>) {
         return static_cast<To>(static_cast<float>(value));
     } else {
         return static_cast<To>(value);
@@ -135,6 +192,10 @@ WEFT_HOST_DEVICE decltype(auto) visit_type(DType dtype, Visitor&& visitor) {
             return visitor(std::int32_t{});
         case DType::i64:
             return visitor(std::int64_t{});
+        case DType::e4m3:
+            return visitor(E4M3{});
+        case DType::e5m2:
+            return visitor(E5M2{});
         default:
             return visit_compute_type(dtype, visitor);
     }

@@ -35,6 +35,10 @@ struct Format {
 
 Format format_of(DType dtype) {
     switch (dtype) {
+        case DType::e4m3:
+            return {3, 0x1p-6, 448};
+        case DType::e5m2:
+            return {2, 0x1p-14, 57344};
         case DType::f16:
             return {10, 0x1p-14, 65504};
         case DType::bf16:
@@ -110,7 +114,7 @@ Matrix Matrix::transposed() const {
 }
 
 double rounded(double value, DType dtype) {
-    if (dtype == DType::f64 || !std::isfinite(value)) {
+    if (dtype == DType::f64 || std::isnan(value)) {
         return value;
     }
     const Format format = format_of(dtype);
@@ -119,7 +123,8 @@ double rounded(double value, DType dtype) {
     const auto binade = std::bit_cast<std::uint64_t>(std::max(magnitude, format.smallest_normal)) >> 52;
     const auto shifter = std::bit_cast<double>((binade + 52 - format.fraction_bits) << 52);
     const double nearest = (magnitude + shifter) - shifter;
-    return std::copysign(nearest > format.largest ? std::numeric_limits<double>::infinity() : nearest, value);
+    const double overflow = is_fp8(dtype) ? format.largest : std::numeric_limits<double>::infinity();
+    return std::copysign(nearest > format.largest ? overflow : nearest, value);
 }
 
 Matrix rounded(Matrix matrix, DType dtype) {

@@ -41,7 +41,7 @@ private:
     std::vector<double> values_;
 };
 
-/// The nearest value of a floating-point type, ties to even. Overflow gives infinity.
+/// The nearest value of a floating-point type, ties to even. Overflow gives infinity, but FP8 saturates.
 double rounded(double value, DType dtype);
 Matrix rounded(Matrix matrix, DType dtype);
 

@@ -32,6 +32,8 @@ DType Inputs::working_type(const std::string& name, std::optional<DType> request
     const DType stored = file_.dtype(name);
     require(is_floating_point(stored), "{}: tensor '{}' is {}, but a floating-point type is needed", path_,
             name, to_string(stored));
+    require(!is_fp8(stored), "{}: tensor '{}' is quantised to {}, but f32, f16 or bf16 is needed", path_,
+            name, to_string(stored));
     require(requested || stored != DType::f64,
             "{}: tensor '{}' is f64: convert it with --dtype f32, f16 or bf16", path_, name);
     return requested.value_or(stored);

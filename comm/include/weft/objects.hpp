@@ -4,6 +4,7 @@
 // the group's calls on host memory.
 
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -37,7 +38,7 @@ struct Serializer {
                                   " bytes for an object of " + std::to_string(sizeof(T)));
         }
         T object{};
-        bytes.copy(reinterpret_cast<char*>(&object), sizeof(T));
+        std::memcpy(&object, bytes.data(), sizeof(T));
         return object;
     }
 };

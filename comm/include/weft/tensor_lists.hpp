@@ -28,7 +28,7 @@ std::vector<Shape> all_gather_shapes(const Group& group, const Shape& mine);
 std::vector<Tensor> all_gather_ragged(const Group& group, const TensorView& mine, Stream& stream);
 
 /// Reduces each tensor in place. All ranks list the same shapes and types in one order. Floating-point types
-/// may be mixed, and then travel as f32, or as f64 if one of them is.
+/// other than FP8 may be mixed, and then travel as f32, or as f64 if one of them is.
 void all_reduce_packed(const Group& group, std::span<const TensorView> tensors, Stream& stream,
                        const ReduceOptions& options = {});
 Pending all_reduce_packed_async(const Group& group, std::span<const TensorView> tensors, Stream& stream,

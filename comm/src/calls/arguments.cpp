@@ -94,6 +94,9 @@ DType check_packable(const Call& call, std::span<const TensorView> tensors) {
             call.check().that(is_floating_point(dtype) && is_floating_point(common),
                               "{} is {} and tensor 0 is {}, but only floating-point types can be mixed", name,
                               dtype, tensors.front().dtype());
+            call.check().that(!is_fp8(dtype) && !is_fp8(common),
+                              "{} is {} and tensor 0 is {}, but FP8 cannot be mixed with another type", name,
+                              dtype, tensors.front().dtype());
             common = dtype == DType::f64 || common == DType::f64 ? DType::f64 : DType::f32;
         }
     }

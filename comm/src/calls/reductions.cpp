@@ -9,7 +9,8 @@
 namespace weft::detail {
 namespace {
 
-void check_op(const Call& call, ReduceOp op) {
+void check_op(const Call& call, ReduceOp op, DType dtype) {
+    call.check().that(!is_fp8(dtype), "{} cannot be reduced: copy it to a wider type first", dtype);
     call.check().that(op <= ReduceOp::product, "{} is not a ReduceOp", static_cast<int>(op));
 }
 
@@ -33,7 +34,7 @@ void queue_reduce_scatter(Call& call, const TensorView& whole, const TensorView&
                           const ReduceScatterOptions& options) {
     call.check().input("whole", whole);
     call.check().output("part", part);
-    check_op(call, options.op);
+    check_op(call, options.op, whole.dtype());
     const Slices slices = check_part(call, part, whole, {options.partition, options.axis});
     if (whole.element_count() == 0) {
         return;
@@ -53,7 +54,7 @@ void queue_reduce_scatter(Call& call, const TensorView& whole, const TensorView&
 void queue_all_reduce(Call& call, const TensorView& input, const TensorView& output,
                       const ReduceOptions& options) {
     check_input_and_output(call, input, output);
-    check_op(call, options.op);
+    check_op(call, options.op, input.dtype());
     if (input.element_count() == 0) {
         return;
     }
@@ -73,7 +74,7 @@ void queue_all_reduce(Call& call, const TensorView& input, const TensorView& out
 
 void queue_all_reduce_packed(Call& call, std::span<const TensorView> tensors, const ReduceOptions& options) {
     const DType dtype = check_packable(call, tensors);
-    check_op(call, options.op);
+    check_op(call, options.op, dtype);
     if (all_empty(tensors)) {
         return;
     }
@@ -96,7 +97,7 @@ void queue_reduce(Call& call, const TensorView& input, const TensorView& output,
     } else {
         call.check().input("input", input);
     }
-    check_op(call, options.op);
+    check_op(call, options.op, input.dtype());
     if (input.element_count() == 0) {
         return;
     }

@@ -13,7 +13,7 @@ namespace {
 constexpr std::int64_t block_size = 1024;
 
 template <class T>
-using Accumulator = std::conditional_t<is_half<T>, float, T>;
+using Accumulator = std::conditional_t<is_half<T> || is_float8<T>, float, T>;
 
 /// Integers are added and multiplied as unsigned, where overflow is defined.
 template <class T>

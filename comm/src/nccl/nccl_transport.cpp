@@ -26,6 +26,8 @@ ncclDataType_t nccl_type(DType dtype) {
         case DType::i8:
             return ncclInt8;
         case DType::u8:
+        case DType::e4m3:  // FP8 only travels, and is never reduced.
+        case DType::e5m2:
             return ncclUint8;
         case DType::i32:
             return ncclInt32;

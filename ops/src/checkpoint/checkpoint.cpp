@@ -69,7 +69,7 @@ std::string mlp_prefix(const CheckpointState& state, int layer, const Check& che
 // Quantised weights may keep the usual names, and would then load as wrong numbers.
 void refuse_quantised(const SafetensorsReader& tensors, const std::string& prefix, const Check& check) {
     for (const std::string& name : names_under(tensors, prefix)) {
-        check.that<FileError>(is_floating_point(tensors.dtype(name)),
+        check.that<FileError>(is_floating_point(tensors.dtype(name)) && !is_fp8(tensors.dtype(name)),
                               "the model is quantised ('{}' is {}): Weft needs F32, F16 or BF16 weights",
                               name, tensors.dtype(name));
     }

@@ -7,13 +7,18 @@
 namespace weft {
 
 /// Element types. Layers compute in f32, f16 and bf16; the others are for collectives, copies and files.
-enum class DType : std::uint8_t { f32, f16, bf16, f64, i8, u8, i32, i64 };
+///
+/// e4m3 and e5m2 are the FP8 types, which also serve as a GEMM's operands. They reach 448 and 57344, and only
+/// e5m2 has infinities. Conversion to either saturates: larger values and infinities become that limit.
+enum class DType : std::uint8_t { f32, f16, bf16, f64, i8, u8, i32, i64, e4m3, e5m2 };
 
 /// Bytes per element.
 constexpr std::int64_t size_of(DType dtype) {
     switch (dtype) {
         case DType::i8:
         case DType::u8:
+        case DType::e4m3:
+        case DType::e5m2:
             return 1;
         case DType::f16:
         case DType::bf16:
@@ -28,8 +33,13 @@ constexpr std::int64_t size_of(DType dtype) {
     return 0;
 }
 
+constexpr bool is_fp8(DType dtype) {
+    return dtype == DType::e4m3 || dtype == DType::e5m2;
+}
+
 constexpr bool is_floating_point(DType dtype) {
-    return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f64;
+    return dtype == DType::f32 || dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f64 ||
+           is_fp8(dtype);
 }
 
 /// The enumerator's own spelling: "f32", "bf16" and so on.

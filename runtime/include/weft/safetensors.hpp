@@ -47,8 +47,8 @@ public:
     std::vector<std::filesystem::path> files() const;
 
     /// Reads only the shard's bytes into `destination`, which has the shard's local shape and any strides, on
-    /// the stream's device. Floating-point types convert to one another; an integer type must match. Stages
-    /// through at most 16 MiB of host memory, and waits for the stream.
+    /// the stream's device. Floating-point types convert to one another; FP8 and integer types must match.
+    /// Stages through at most 16 MiB of host memory, and waits for the stream.
     void read(std::string_view name, const TensorView& destination, Stream& stream,
               const ReadOptions& options = {}) const;
 

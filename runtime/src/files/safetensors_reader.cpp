@@ -117,11 +117,11 @@ void SafetensorsReader::read(std::string_view name, const TensorView& destinatio
     file.check().that<FileError>(shape(name) == part.global_shape,
                                  "tensor '{}' has shape {}, but {} is needed", name, shape(name),
                                  part.global_shape);
-    // Integers read as real numbers are most likely quantised weights without their scales.
-    file.check().that<FileError>(stored == destination.dtype() ||
-                                     (is_floating_point(stored) && is_floating_point(destination.dtype())),
-                                 "tensor '{}' is {}, which is not read as {}", name, stored,
-                                 destination.dtype());
+    // Integers or FP8 read as another type are most likely quantised weights without their scales.
+    const auto converts = [](DType type) { return is_floating_point(type) && !is_fp8(type); };
+    file.check().that<FileError>(
+        stored == destination.dtype() || (converts(stored) && converts(destination.dtype())),
+        "tensor '{}' is {}, which is not read as {}", name, stored, destination.dtype());
 
     std::vector<std::byte> staging;
     detail::for_each_block(part, destination, stored, [&](const Shard& block, const TensorView& slice) {
