@@ -74,6 +74,10 @@ struct GemmOptions {
     /// Works through the rows of a and d in this order, each range once it is ready. Borrowed for the call.
     RowSchedule* schedule = nullptr;
     GemmPolicy policy{};
+    /// With FP8 operands, and only with them: one f32 each on the device, read in stream order. The product
+    /// is (a_scale a) (b_scale b).
+    TensorView a_scale{};
+    TensorView b_scale{};
 };
 
 /// d [m, n] = epilogue(a [m, k] b [k, n]), with the products summed in fp32.
@@ -81,6 +85,10 @@ struct GemmOptions {
 /// Any size may be 0, and any strides work: pass w.transposed() for a weight stored [out, in]. a and b share
 /// a compute type; d has that type, or f32 with a LinearEpilogue. No output may overlap another tensor, but
 /// for the cases that the epilogues name.
+///
+/// Or a and b each have an FP8 type and a scale (see quantize.hpp). Then d has any compute type, and the
+/// epilogue is a LinearEpilogue without a_row_sums. docs/gemm.md says which layouts are fast, and how
+/// precise.
 void gemm(const TensorView& a, const TensorView& b, const TensorView& d, Stream& stream,
           const GemmOptions& options = {});
 

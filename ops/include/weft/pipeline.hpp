@@ -29,10 +29,14 @@ struct PipelineOptions {
     std::optional<std::int64_t> total_tokens{};
     Overlap overlap = Overlap::automatic;
     GemmPolicy policy{};  ///< For the two matmuls below.
+    /// For those two with FP8 operands: the scale of x, and one for each weight, as in GemmOptions.
+    TensorView x_scale{};
+    std::vector<TensorView> weight_scales{};
 };
 
 /// ys[j] [tokens, n_j] = all_gather(x) weights[j], for x [this rank's tokens, k] and weights[j] [k, n_j].
-/// All have one compute type and any strides.
+/// All have one compute type and any strides. Or x and each weight are FP8, and only the ys share a compute
+/// type. x then travels as FP8, so x_scale must hold the same value on all ranks; that is not checked.
 void all_gather_matmul(const Group& group, const TensorView& x, const std::vector<TensorView>& weights,
                        const std::vector<TensorView>& ys, Stream& stream,
                        const PipelineOptions& options = {});
@@ -40,7 +44,7 @@ void all_gather_matmul(const Group& group, const TensorView& x, const TensorView
                        Stream& stream, const PipelineOptions& options = {});
 
 /// y [this rank's tokens, n] = reduce_scatter(x weight), for x [tokens, k] and weight [k, n].
-/// Ranks may differ in k.
+/// Ranks may differ in k. With FP8 operands they may differ in both scales too, and terms travel in y's type.
 void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
                            const TensorView& y, Stream& stream, const PipelineOptions& options = {});
 

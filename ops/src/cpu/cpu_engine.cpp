@@ -1,4 +1,4 @@
-// GEMM on the CPU: OpenBLAS in fp32, with 16-bit operands widened first.
+// GEMM on the CPU: OpenBLAS in fp32, with narrower operands widened first.
 
 #include <algorithm>
 #include <vector>
@@ -8,6 +8,7 @@
 #include <weft/copy.hpp>
 
 #include "cpu/host_kernels.hpp"
+#include "cpu/host_quantize.hpp"
 #include "gemm/activation_math.hpp"
 #include "gemm/engine.hpp"
 #include "gemm/epilogue_matrices.hpp"
@@ -49,6 +50,12 @@ void host_matmul(const Matmul& matmul) {
     cblas_sgemm(CblasRowMajor, a.operation(), b.operation(), static_cast<blasint>(shape[0]), n,
                 static_cast<blasint>(matmul.a.size(1)), 1.0F, a.data(), a.leading(), b.data(), b.leading(),
                 0.0F, product.data(), n);
+    if (matmul.a_scale) {
+        const float scale = read_scale(matmul.a_scale) * read_scale(matmul.b_scale);
+        for (float& value : product) {
+            value *= scale;
+        }
+    }
 
     std::vector<TensorView> terms{host_view(product.data(), shape), matmul.bias.broadcast_to(shape),
                                   matmul.addend};
@@ -132,6 +139,15 @@ void host_column_sums(const ColumnSum& job) {
 
 class CpuEngine final : public Engine {
 public:
+    void raise_scale(const TensorView& x, float limit, const TensorView& scale, Stream& stream) override {
+        stream.enqueue([=] { host_raise_scale(x, limit, scale); });
+    }
+
+    void quantize(const TensorView& x, const TensorView& scale, const TensorView& quantized,
+                  Stream& stream) override {
+        stream.enqueue([=] { host_quantize(x, scale, quantized); });
+    }
+
     bool matmul(const Matmul& matmul, Stream& stream) override {
         Check("gemm", stream.device())
             .that(std::max({matmul.a.size(0), matmul.a.size(1), matmul.b.size(1)}) <= INT32_MAX,

@@ -2,6 +2,8 @@
 
 #include "cuda/cuda_support.hpp"
 #include "cuda/elementwise.hpp"
+#include "cuda/fp8_kernels.hpp"
+#include "cuda/fp8_matmul.hpp"
 #include "cuda/hopper/plans.hpp"
 #include "cuda/lt_epilogue_plan.hpp"
 
@@ -17,12 +19,29 @@ CudaEngine::CudaEngine(const Device& device) : cublaslt_(device) {
         return value;
     };
     sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
+    has_fp8_cores_ =
+        10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor) >=
+        89;
+    load_fp8_kernels(device);
     load_activation_kernels(device);
     load_column_sum_kernels(device);
     has_hopper_kernels_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && hopper::load_kernels(device);
 }
 
+void CudaEngine::raise_scale(const TensorView& x, float limit, const TensorView& scale, Stream& stream) {
+    launch_raise_scale(x, limit, scale, stream);
+}
+
+void CudaEngine::quantize(const TensorView& x, const TensorView& scale, const TensorView& quantized,
+                          Stream& stream) {
+    launch_quantize(x, scale, quantized, stream);
+}
+
 bool CudaEngine::matmul(const Matmul& matmul, Stream& stream) {
+    if (is_fp8(matmul.a.dtype())) {
+        return (has_fp8_cores_ && suits_fp8_kernels(matmul) && cublaslt_.run(matmul, {}, stream)) ||
+               run_widened(cublaslt_, matmul, stream);
+    }
     return cublaslt_.run(matmul, {}, stream);
 }
 

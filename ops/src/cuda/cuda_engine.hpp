@@ -18,6 +18,9 @@ public:
         return policy.max_sms > 0 ? std::min(policy.max_sms, sm_count_) : sm_count_;
     }
 
+    void raise_scale(const TensorView& x, float limit, const TensorView& scale, Stream& stream) override;
+    void quantize(const TensorView& x, const TensorView& scale, const TensorView& quantized,
+                  Stream& stream) override;
     bool matmul(const Matmul& matmul, Stream& stream) override;
     void activate(Activation activation, const TensorView& z, const TensorView& gate,
                   const TensorView& output, Stream& stream) override;
@@ -33,6 +36,7 @@ protected:
 private:
     CublasLt cublaslt_;
     int sm_count_ = 0;
+    bool has_fp8_cores_ = false;
     bool has_hopper_kernels_ = false;
 };
 

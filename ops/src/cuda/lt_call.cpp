@@ -9,6 +9,9 @@ namespace weft::detail {
 namespace {
 
 cudaDataType_t cuda_type(DType dtype) {
+    if (is_fp8(dtype)) {
+        return dtype == DType::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    }
     if (dtype == DType::bf16) {
         return CUDA_R_16BF;
     }
@@ -52,6 +55,12 @@ LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation
     set(CUBLASLT_MATMUL_DESC_TRANSA, is_row_major(matmul.b) ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_TRANSB, is_row_major(matmul.a) ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{matmul.policy.max_sms});
+    if (matmul.a_scale) {
+        set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, matmul.b_scale.data());
+        set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, matmul.a_scale.data());
+        // Fast accumulation never moves the tensor cores' short sums into fp32, so its error grows with k.
+        set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{0});
+    }
 
     // The epilogues with a bias are those without it plus the bias flag; "default" is a flag of its own.
     std::uint32_t epilogue = activation.epilogue;

@@ -39,8 +39,8 @@ void run_with_lt_epilogue(Engine& engine, const GemmTask& task, Stream& stream) 
 }  // namespace
 
 bool has_lt_epilogue(const GemmTask& task) {
-    // cuBLASLt's GELU is not documented to be as accurate as f32 needs.
-    if (task.operand_type() == DType::f32 || !blas_layout(task.a[0][0]) || !blas_layout(task.b[0][0]) ||
+    // cuBLASLt's GELU is not documented to be as accurate as f32 needs, and FP8 takes no activation.
+    if (size_of(task.operand_type()) != 2 || !blas_layout(task.a[0][0]) || !blas_layout(task.b[0][0]) ||
         !is_row_major(task.d[0][0])) {
         return false;
     }

@@ -31,6 +31,9 @@ struct Matmul {
     TensorView bias{};
     GemmPolicy policy{};
     bool is_rehearsal = false;  ///< As in GemmTask.
+    /// Factors of the product, aligned to 16 bytes. Present exactly when the operands are FP8.
+    TensorView a_scale{};
+    TensorView b_scale{};
 };
 
 /// What ops keeps per device: its plans, its workspaces and the only dispatch to a back end.
@@ -49,6 +52,13 @@ public:
 
     /// Adds to the number of live TuningPauses.
     void count_tuning_pauses(int change) { tuning_pauses_ += change; }
+
+    // The kernels of quantize.hpp, on matrices that have elements.
+
+    /// Raises `scale` to the largest magnitude in x over `limit`, or to NaN.
+    virtual void raise_scale(const TensorView& x, float limit, const TensorView& scale, Stream& stream) = 0;
+    virtual void quantize(const TensorView& x, const TensorView& scale, const TensorView& quantized,
+                          Stream& stream) = 0;
 
     // The parts of the unfused plan. Their matrices have elements.
 

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <weft/gemm.hpp>
 
 #include "gemm/prepared_gemm.hpp"
@@ -8,9 +10,12 @@ namespace {
 
 detail::PreparedGemm prepare(const TensorView& a, const TensorView& b, const TensorView& d, Stream& stream,
                              const GemmOptions& options) {
-    return {detail::Check("gemm", stream.device()),
-            detail::GemmProblem::dense(a, b, d, options.epilogue, options.accumulate, options.policy), stream,
-            options.schedule};
+    auto problem = detail::GemmProblem::dense(a, b, d, options.epilogue, options.accumulate, options.policy);
+    problem.a_scale = options.a_scale;
+    if (options.b_scale) {
+        problem.b_scales = {options.b_scale};
+    }
+    return {detail::Check("gemm", stream.device()), std::move(problem), stream, options.schedule};
 }
 
 }  // namespace

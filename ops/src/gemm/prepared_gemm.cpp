@@ -32,7 +32,7 @@ void validate_schedule(const Check& check, const GemmProblem& problem, const Row
 
 GemmProblem rows_of(GemmProblem problem, Range rows) {
     for_each_view(problem, [&](ViewRole role, TileIndex, TensorView& view) {
-        if (role.extent != Extent::k_by_n && role.extent != Extent::n) {
+        if (role.extent != Extent::k_by_n && role.extent != Extent::n && role.extent != Extent::one) {
             view = view.rows(rows.empty() ? Range{} : rows);
         }
     });

@@ -21,6 +21,9 @@ struct GemmProblem {
     bool accumulate = false;
     GemmPolicy policy{};
     const char* output_name = "d";  ///< What error messages call d.
+    /// For FP8 operands, which have one tile of a. There is a scale for each tile of b, or none at all.
+    TensorView a_scale{};
+    std::vector<TensorView> b_scales{};
 
     /// A problem of one tile.
     static GemmProblem dense(const TensorView& a, const TensorView& b, const TensorView& d,

@@ -10,7 +10,7 @@
 namespace weft::detail {
 
 /// Which of a GEMM's sizes a tensor has.
-enum class Extent : std::uint8_t { m_by_k, k_by_n, m_by_n, m, n };
+enum class Extent : std::uint8_t { m_by_k, k_by_n, m_by_n, m, n, one };
 
 struct ViewRole {
     const char* name;
@@ -65,6 +65,10 @@ void for_each_view(Problem& problem, const Visit& visit) {
     visit_grid(problem.a, {"a", Extent::m_by_k});
     visit_grid(problem.b, {"b", Extent::k_by_n});
     visit_grid(problem.d, {problem.output_name, Extent::m_by_n, true});
+    visit(ViewRole{"a_scale", Extent::one}, TileIndex{}, problem.a_scale);
+    for (std::size_t column = 0; column < problem.b_scales.size(); ++column) {
+        visit(ViewRole{"b_scale", Extent::one}, TileIndex{0, column}, problem.b_scales[column]);
+    }
     for_each_tile(problem.epilogues, [&](TileIndex at, auto& epilogue) {
         for_each_epilogue_view(epilogue, [&](ViewRole role, auto& view) { visit(role, at, view); });
     });

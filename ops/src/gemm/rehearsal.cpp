@@ -43,6 +43,17 @@ std::vector<Buffer> relocate(std::vector<TensorView*> views, Stream& stream) {
     return buffers;
 }
 
+/// Values whose products come out near 1. FP8 ones use their type's range, and leave that to the scales.
+FillValues scratch_values(Extent extent, DType dtype, std::int64_t k) {
+    constexpr float fp8_deviation = 64;
+    const float weight_deviation = 1 / std::sqrt(static_cast<float>(k));
+    if (extent == Extent::one) {
+        return {.offset = std::sqrt(weight_deviation) / fp8_deviation};
+    }
+    const float deviation = extent == Extent::k_by_n ? weight_deviation : 1.0F;
+    return {.kind = FillValues::Kind::normal, .scale = is_fp8(dtype) ? fp8_deviation : deviation};
+}
+
 double median(std::vector<double> values) {
     std::sort(values.begin(), values.end());
     return values[values.size() / 2];
@@ -62,12 +73,12 @@ ScratchTask::ScratchTask(GemmTask original, Stream& stream) : task(std::move(ori
     }
     memory = relocate(views, stream);
 
-    // Zeros draw less power than real data, and would flatter some kernels. Products come out near 1.
-    FillValues values{.kind = FillValues::Kind::normal};
+    // Zeros draw less power than real data, and would flatter some kernels.
+    std::uint64_t seed = 0;
     for_each_view(task, [&](ViewRole role, TileIndex, const TensorView& view) {
         if (view) {
-            values.scale = role.extent == Extent::k_by_n ? 1 / std::sqrt(static_cast<float>(task.k())) : 1.0F;
-            ++values.seed;
+            FillValues values = scratch_values(role.extent, view.dtype(), task.k());
+            values.seed = ++seed;
             stream.backend().fill(view, view.strides(), values);
         }
     });

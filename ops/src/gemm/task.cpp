@@ -103,12 +103,18 @@ void drop_empty_tiles(GemmProblem& problem, Dimension dimension) {
                 erase_line(grid, axis, line);
                 return true;
             });
+            if (dimension == Dimension::n && !problem.b_scales.empty()) {
+                problem.b_scales.erase(problem.b_scales.begin() + static_cast<std::ptrdiff_t>(line));
+            }
             --left;
         }
     }
 }
 
 void merge_neighbours(GemmProblem& problem, Dimension dimension) {
+    if (!problem.b_scales.empty()) {
+        return;  // Each tile keeps its own scale.
+    }
     for (std::size_t line = tile_sizes(problem, dimension).size() - 1; line > 0; --line) {
         GemmProblem merged = problem;
         if (all_along(merged, dimension, [&](auto& grid, int axis) { return join_line(grid, axis, line); })) {
@@ -119,7 +125,7 @@ void merge_neighbours(GemmProblem& problem, Dimension dimension) {
 
 /// d' = b' a'. A bias would become a column, so problems with one stay as they are.
 void turn_if_column_major(GemmProblem& problem) {
-    bool turn = true;
+    bool turn = problem.b_scales.size() <= 1;
     for_each_tile(problem.d, [&](TileIndex at, const TensorView& tile) {
         turn = turn && !is_row_major(tile) &&
                !std::get<LinearEpilogue>(problem.epilogues[at.row][at.column]).bias;
@@ -135,6 +141,9 @@ void turn_if_column_major(GemmProblem& problem) {
     problem.epilogues = std::move(epilogues);
     problem.a = transposed(std::exchange(problem.b, transposed(problem.a)));
     problem.d = transposed(problem.d);
+    if (!problem.b_scales.empty()) {
+        std::swap(problem.a_scale, problem.b_scales[0]);
+    }
 }
 
 }  // namespace

@@ -30,10 +30,17 @@ private:
     TensorView view_;
 };
 
+/// cuBLASLt may ask of a scale the alignment that it asks of the matrices.
+Staged staged_scale(const TensorView& scale, Stream& stream) {
+    return {scale, pointer_alignment(scale) >= 16, stream};
+}
+
 /// Multiplies the k tiles of one output tile into `d`, the first with the addend and the bias. Returns false,
 /// with `d` unchanged, if the BLAS refuses that first call.
 bool multiply(Engine& engine, const GemmTask& task, TileIndex at, const TensorView& d,
               const TensorView& addend, const TensorView& bias, Stream& stream) {
+    const Staged a_scale = staged_scale(task.a_scale, stream);
+    const Staged b_scale = staged_scale(task.a_scale ? task.b_scales[at.column] : TensorView(), stream);
     for (std::size_t l = 0; l < task.b.size(); ++l) {
         const TensorView& a_tile = task.a[at.row][l];
         const TensorView& b_tile = task.b[l][at.column];
@@ -41,7 +48,7 @@ bool multiply(Engine& engine, const GemmTask& task, TileIndex at, const TensorVi
         const Staged b(b_tile, blas_layout(b_tile).has_value(), stream);
         const bool first = l == 0;
         if (!engine.matmul({a.view(), b.view(), d, first ? addend : d, first ? bias : TensorView(),
-                            task.policy, task.is_rehearsal},
+                            task.policy, task.is_rehearsal, a_scale.view(), b_scale.view()},
                            stream)) {
             Check("gemm", stream.device())
                 .that<DeviceError>(first && (addend || bias || d.dtype() != DType::f32),

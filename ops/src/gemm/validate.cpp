@@ -33,7 +33,10 @@ void validate_gate(const Check& check, Activation activation, std::string_view n
 }
 
 void validate_epilogue(const Check& check, const GemmProblem& problem, const Epilogue& epilogue, bool tiled) {
-    if (const auto* linear = std::get_if<LinearEpilogue>(&epilogue)) {
+    const auto* linear = std::get_if<LinearEpilogue>(&epilogue);
+    check.that(!is_fp8(problem.a[0][0].dtype()) || (linear != nullptr && !linear->a_row_sums),
+               "FP8 operands need a LinearEpilogue without a_row_sums");
+    if (linear != nullptr) {
         check.that(!linear->a_row_sums || problem.b.size() == 1, "a_row_sums needs a single tile along k");
         return;
     }
@@ -49,6 +52,21 @@ void validate_epilogue(const Check& check, const GemmProblem& problem, const Epi
                       true);
         validate_gate(check, backward->activation, "gate_gradient", backward->gate_gradient, true);
         validate_gate(check, backward->activation, "gate_bias_gradient", backward->gate_bias_gradient, false);
+    }
+}
+
+void validate_scales(const Check& check, const GemmProblem& problem) {
+    const TensorView& a = problem.a[0][0];
+    const std::vector<TensorView>& bs = problem.b[0];
+    for (const TensorView& b : bs) {
+        check.that(is_fp8(a.dtype()) == is_fp8(b.dtype()),
+                   "a is {} and b is {}, but both or neither must be FP8", a, b);
+    }
+    check.that(!is_fp8(a.dtype()) || !has_several_tiles(problem.a), "FP8 operands need a single tile of a");
+    validate_scale(check, "a_scale", problem.a_scale, a);
+    for (std::size_t j = 0; j < bs.size(); ++j) {
+        validate_scale(check, "b_scale", j < problem.b_scales.size() ? problem.b_scales[j] : TensorView(),
+                       bs[j]);
     }
 }
 
@@ -76,10 +94,16 @@ struct NamedView {
 };
 
 void validate_type(const Check& check, const GemmProblem& problem, const NamedView& tensor) {
+    const DType operands = problem.a[0][0].dtype();
+    if (is_fp8(operands)) {  // validate_scales() has seen a and b, and the rest may differ in type.
+        if (tensor.role.extent != Extent::m_by_k && tensor.role.extent != Extent::k_by_n) {
+            check.compute_type(tensor.name, *tensor.view);
+        }
+        return;
+    }
     check.compute_type(tensor.name, *tensor.view);
     const bool is_linear =
         problem.epilogues.empty() || std::holds_alternative<LinearEpilogue>(problem.epilogues[0][0]);
-    const DType operands = problem.a[0][0].dtype();
     const DType dtype = tensor.view->dtype();
     if (is_linear && tensor.role.extent == Extent::m_by_n) {
         check.that(!tensor.role.is_output || dtype == operands || dtype == DType::f32,
@@ -146,8 +170,19 @@ void validate_shapes(const Check& check, const GemmProblem& problem) {
     });
 }
 
+void validate_scale(const Check& check, std::string_view name, const TensorView& scale,
+                    const TensorView& operand) {
+    if (!is_fp8(operand.dtype())) {
+        check.that(!scale, "{} is given, but its operand {} is not FP8", name, operand);
+        return;
+    }
+    check.that(static_cast<bool>(scale), "{} is missing, and its operand {} is FP8", name, operand);
+    check.scalar(name, scale);
+}
+
 void validate(const Check& check, const GemmProblem& problem) {
     validate_shapes(check, problem);
+    validate_scales(check, problem);
     const bool tiled = is_tiled(problem);
     check.that(problem.policy.max_sms >= 0, "max_sms is negative: {}", problem.policy.max_sms);
 
@@ -166,7 +201,9 @@ void validate(const Check& check, const GemmProblem& problem) {
             const NamedView& tensor =
                 tensors.emplace_back(NamedView{tile_name(role.name, at, tiled), role, &view});
             role.is_output ? check.output(tensor.name, view) : check.input(tensor.name, view);
-            check.shape(tensor.name, view, expected_shape(problem, role.extent, at));
+            if (role.extent != Extent::one) {
+                check.shape(tensor.name, view, expected_shape(problem, role.extent, at));
+            }
             validate_type(check, problem, tensor);
         }
     });

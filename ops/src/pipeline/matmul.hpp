@@ -19,6 +19,8 @@ struct ReducedProduct {
     LinearEpilogue addends{};
     Overlap overlap = Overlap::automatic;
     GemmPolicy policy{};
+    TensorView a_scale{};  ///< As in GemmProblem.
+    std::vector<TensorView> b_scales{};
 };
 
 /// A prepared GEMM that feeds a reduction, which hides behind work queued between run() and finish().

@@ -1,5 +1,7 @@
 #include "pipeline/operands.hpp"
 
+#include "gemm/validate.hpp"
+
 namespace weft::detail {
 
 Check check_call(std::string_view operation, const Group& group, const Stream& stream) {
@@ -33,6 +35,20 @@ void Operands::output(std::string_view name, const TensorView& view, const Shape
     add({name, &view, true});
 }
 
+void Operands::factor(std::string_view name, const TensorView& view, const Shape& shape,
+                      std::string_view scale_name, const TensorView& scale) {
+    validate_scale(check_, scale_name, scale, view);
+    if (!scale) {
+        input(name, view, shape);
+        return;
+    }
+    check_.input(name, view);
+    check_.shape(name, view, shape);
+    check_rows(name, view);
+    add({name, &view, false});
+    add({scale_name, &scale, false});
+}
+
 void Operands::parameter(std::string_view name, const TensorView& view, const Shape& shape) {
     if (view) {
         check_.input(name, view);
@@ -58,6 +74,10 @@ const Shape& Operands::weight_shape(std::string_view name, const TensorView& wei
 void Operands::check_activation(std::string_view name, const TensorView& view, const Shape& shape) const {
     check_.shape(name, view, shape);
     check_.dtype(name, view, dtype_);
+    check_rows(name, view);
+}
+
+void Operands::check_rows(std::string_view name, const TensorView& view) const {
     if (view.axes() == 2) {
         return;
     }

@@ -28,6 +28,10 @@ public:
                const TensorView& may_be = {});
     void output(std::string_view name, const TensorView& view, const Shape& shape);
 
+    /// An input of a product, which may instead be FP8 and have a scale.
+    void factor(std::string_view name, const TensorView& view, const Shape& shape,
+                std::string_view scale_name, const TensorView& scale);
+
     // Parameters and their gradients: optional, and in the working type or f32.
 
     void parameter(std::string_view name, const TensorView& view, const Shape& shape);
@@ -44,6 +48,7 @@ private:
     };
 
     void check_activation(std::string_view name, const TensorView& view, const Shape& shape) const;
+    void check_rows(std::string_view name, const TensorView& view) const;
     void check_parameter(std::string_view name, const TensorView& view, const Shape& shape) const;
     void add(const Entry& entry);
 

@@ -17,7 +17,7 @@ namespace {
 
 bool suits_kernels(const GemmTask& task) {
     constexpr double most_outputs = 0x1p40;  // Leaves room to count tiles in 32 bits.
-    if (task.operand_type() == DType::f32 ||
+    if (size_of(task.operand_type()) != 2 ||
         std::max({task.a.size(), task.b.size(), task.b[0].size()}) > most_tiles ||
         static_cast<double>(task.m()) * static_cast<double>(task.n()) > most_outputs) {
         return false;
