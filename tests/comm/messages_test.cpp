@@ -128,8 +128,8 @@ TEST_CASE("The first message of a new group is complete when its event is", "[co
     CHECK(read(tensor, reader) == pattern(0, 8));
 }
 
-// Opt-in, since each rank needs about 9 GB: mpirun -np 2 weft-tests "[huge]"
-TEST_CASE("Messages past 2^31 bytes arrive whole", "[.][huge]") {
+// Opt-in, since each rank needs about 9 GB: mpirun -np 2 weft-tests "[large]"
+TEST_CASE("Messages past 2^31 bytes arrive whole", "[.][large]") {
     WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
     constexpr std::int64_t bytes = (std::int64_t{1} << 31) + 8;
     constexpr std::int64_t period = 251;  // Prime, so that a piece in the wrong place shows.

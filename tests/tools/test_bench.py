@@ -80,6 +80,11 @@ def test_collectives_sweep_sizes(bench: Launcher, ranks: int, options: str) -> N
         assert row["busbw"] == pytest.approx(row["algbw"] * factors[row["name"]])
 
 
+def test_gemm_times_fp8_beside_the_wider_type(bench: Launcher) -> None:
+    rows = report(bench, "gemm --tokens 97 --width 80 --hidden 64 --rounds 1 --variants weft,fp8")["rows"]
+    assert [(row["variant"], row["correct"]) for row in rows] == [("weft", True), ("fp8", True)]
+
+
 def test_info_lists_the_presets(bench: Launcher) -> None:
     assert report(bench, "info")["mlp_presets"]["gpt2"]["hidden"] == 3072
 

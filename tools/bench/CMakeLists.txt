@@ -3,7 +3,7 @@ set(reference_folder ${PROJECT_SOURCE_DIR}/tests)
 
 add_executable(weft-bench
   main.cpp settings.cpp platform.cpp expectation.cpp contest.cpp report.cpp workload.cpp
-  mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp tiled_suite.cpp
+  mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
   collective_kinds.cpp collectives_suite.cpp
   clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)

@@ -7,6 +7,7 @@
 
 #include <weft/error.hpp>
 
+#include "fp8_variant.hpp"
 #include "mlp_presets.hpp"
 #include "suite.hpp"
 #include "workload.hpp"
@@ -244,6 +245,9 @@ Outcome time_gemm(const GemmShape& shape, const Session& session) {
     contest.variants.insert(
         contest.variants.begin() + 1,
         bare_variant(on_gpu ? "cublas" : "blas", bare, {expect_product("d", a, bs.back(), bare_d, stream)}));
+    if (shape.kind == Kind::plain && shape.layout == OperandLayout::forward && session.wants("fp8")) {
+        contest.variants.push_back(fp8_variant(a, bs, rotation, unrelated, stream));
+    }
     contest.unrelated_bytes = unrelated.bytes();
     return hold(contest, session);
 }
@@ -318,7 +322,7 @@ std::vector<Entry> gemm_entries(const Settings& settings) {
 Suite gemm_suite() {
     return {.name = "gemm",
             .flags = {"--activation", "--bias", "--epilogue", "--layout"},
-            .variants = {"weft", "cublas", "blas", "hopper", "cublaslt-epilogue", "cublaslt-unfused"},
+            .variants = {"weft", "cublas", "blas", "hopper", "cublaslt-epilogue", "cublaslt-unfused", "fp8"},
             .entries = gemm_entries};
 }
 
