@@ -49,6 +49,10 @@ public:
                   const BackwardOptions& options = {});
     void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
                   const BackwardOptions& options = {});
+    /// Starts the all-reduce of dx, queues the parameters' gradients beside it, and leaves the wait for dx to
+    /// the caller. Only without sequence parallelism and a residual_gradient. It ignores `overlap`.
+    Pending backward_async(Saved&& saved, const std::vector<TensorView>& dys, const TensorView& dx,
+                           Stream& stream, const BackwardOptions& options = {});
 
 private:
     ColumnLinearOptions options_;
@@ -79,6 +83,10 @@ public:
     /// x is [all tokens, features()], and y is [own tokens, out].
     Saved forward(const TensorView& x, const TensorView& y, Stream& stream,
                   const ForwardOptions& options = {});
+    /// Communicates nothing, and leaves in `term`, [all tokens, out], what the caller sums over the ranks to
+    /// get y. Only the first rank's term has the bias. It takes no residual. Backward is the same for both.
+    Saved forward_unreduced(const TensorView& x, const TensorView& term, Stream& stream,
+                            const ForwardOptions& options = {});
     /// dy is shaped like y, and dx like x.
     void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
                   const BackwardOptions& options = {});
@@ -103,9 +111,15 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
 void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& tensors,
                             const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
                             const BackwardOptions& options = {});
+Pending column_linear_backward_async(Saved&& saved, const std::vector<LinearTensors>& tensors,
+                                     const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
+                                     const BackwardOptions& options = {});
 
 Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTensors& tensors,
                          const TensorView& y, Stream& stream, const ForwardOptions& options = {});
+Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, const LinearTensors& tensors,
+                                   const TensorView& term, Stream& stream,
+                                   const ForwardOptions& options = {});
 void row_linear_backward(Saved&& saved, const LinearTensors& tensors, const TensorView& dy,
                          const TensorView& dx, Stream& stream, const BackwardOptions& options = {});
 

@@ -4,6 +4,7 @@
 #include <weft/linear.hpp>
 
 #include "layers/column_backward.hpp"
+#include "layers/column_problems.hpp"
 #include "layers/layer_state.hpp"
 
 namespace weft {
@@ -37,6 +38,15 @@ std::int64_t check_projections(Operands& operands, Pass pass, const Tokens& toke
 void check_counts(const Check& check, std::size_t weights, std::string_view name, std::size_t given) {
     check.that(weights > 0, "there is no weight");
     check.that(weights == given, "there are {} weights, but {} {}", weights, given, name);
+}
+
+void check_backward(BackwardCall& call, const std::vector<LinearTensors>& tensors,
+                    const std::vector<TensorView>& dys, const TensorView& dx,
+                    const BackwardOptions& options) {
+    check_counts(call.check, tensors.size(), "dys", dys.size());
+    const std::int64_t in = check_projections(call.operands, Pass::backward, call.tokens, tensors, dys);
+    call.check.shape("x", call.x, call.tokens.own_shape(in));
+    call.check_input_gradient(dx, options);
 }
 
 /// Q, K and V in whole KV groups.
@@ -126,14 +136,8 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
 
     const auto gather = gather_pipeline(tokens, x.as_matrix(), options.overlap, stream);
     const WorkingWeights weights(tensors, x.dtype(), stream);
-    GemmProblem split{.a = {{gather->buffer()}}, .policy = options.policy};
-    // Replicas must get the same bits, so each solves the same problem: apart, untuned and on all rows.
-    GemmProblem replicated = split;
-    replicated.policy.tune = false;
-    for (std::size_t j = 0; j < tensors.size(); ++j) {
-        add_projection(tensors[j].replicas ? replicated : split, weights[j].transposed(),
-                       output_bias(tensors[j].bias, options), ys[j].as_matrix());
-    }
+    auto [split, replicated] =
+        column_forward_problems(gather->buffer(), tensors, weights, as_matrices(ys), options);
     std::optional<PreparedGemm> split_gemm;
     std::optional<PreparedGemm> replicated_gemm;
     if (!split.d.empty()) {
@@ -160,10 +164,7 @@ void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& ten
                             const BackwardOptions& options) {
     using namespace detail;
     BackwardCall call(column_kind, saved, stream, options);
-    check_counts(call.check, tensors.size(), "dys", dys.size());
-    const std::int64_t in = check_projections(call.operands, Pass::backward, call.tokens, tensors, dys);
-    call.check.shape("x", call.x, call.tokens.own_shape(in));
-    call.check_input_gradient(dx, options);
+    check_backward(call, tensors, dys, dx, options);
 
     const auto gather =
         any_weight_gradient(tensors)
@@ -178,6 +179,39 @@ void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& ten
     }
     weights.cast(stream);
     gradients.run(stream);
+}
+
+Pending column_linear_backward_async(Saved&& saved, const std::vector<LinearTensors>& tensors,
+                                     const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
+                                     const BackwardOptions& options) {
+    using namespace detail;
+    BackwardCall call(column_kind, saved, stream, options);
+    call.check.that(call.tokens.spread() == Spread::replicated,
+                    "the async form all-reduces dx, so its forward must run without sequence_parallel");
+    call.check.that(!options.residual_gradient,
+                    "the async form takes no residual_gradient: add it to dx after the wait");
+    check_backward(call, tensors, dys, dx, options);
+
+    const Group& group = call.tokens.group();
+    const std::vector<TensorView> matrices = as_matrices(dys);
+    const WorkingWeights weights = dx ? WorkingWeights(tensors, call.x.dtype(), stream) : WorkingWeights();
+    std::optional<PreparedGemm> term;
+    if (dx) {
+        term.emplace(call.check, column_term_problem(matrices, weights, dx.as_matrix(), {}, call.policy),
+                     stream);
+    }
+    ParameterGradients gradients(call.check, group, tensors, matrices, call.x.as_matrix(), stream,
+                                 {.accumulate = options.accumulate, .policy = call.policy});
+
+    const Saved consumed = consume(saved, stream);
+    Pending sum;
+    if (term) {
+        weights.cast(stream);
+        term->run(stream);
+        sum = group.all_reduce_async(dx, dx, stream);
+    }
+    gradients.run(stream);
+    return sum;
 }
 
 ColumnParallelLinear::ColumnParallelLinear(const Group& group, const ColumnLinearOptions& options)
@@ -208,6 +242,13 @@ void ColumnParallelLinear::backward(Saved&& saved, const std::vector<TensorView>
 void ColumnParallelLinear::backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
                                     const BackwardOptions& options) {
     backward(std::move(saved), std::vector{dy}, dx, stream, options);
+}
+
+Pending ColumnParallelLinear::backward_async(Saved&& saved, const std::vector<TensorView>& dys,
+                                             const TensorView& dx, Stream& stream,
+                                             const BackwardOptions& options) {
+    state().begin_backward(saved, stream);
+    return column_linear_backward_async(std::move(saved), state().linears(), dys, dx, stream, options);
 }
 
 }  // namespace weft

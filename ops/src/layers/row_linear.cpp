@@ -57,6 +57,21 @@ Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTe
     return save(row_kind, tokens, x, options);
 }
 
+Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, const LinearTensors& tensors,
+                                   const TensorView& term, Stream& stream, const ForwardOptions& options) {
+    using namespace detail;
+    const Check check = check_forward(row_kind, group, stream, options);
+    check.that(!options.residual, "the unreduced form takes no residual: add it after the reduction");
+    const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "x", x, options.total_tokens);
+
+    // A term is the result of this rank's part by itself. Only the first rank's has the bias.
+    ForwardOptions local = options;
+    local.inference = true;
+    local.skip_bias_add = options.skip_bias_add || group.rank() != 0;
+    row_linear_forward(Group::alone(group.device()), x, tensors, term, stream, local);
+    return save(row_kind, tokens, x, options);
+}
+
 void row_linear_backward(Saved&& saved, const LinearTensors& tensors, const TensorView& dy,
                          const TensorView& dx, Stream& stream, const BackwardOptions& options) {
     using namespace detail;
@@ -109,6 +124,13 @@ Saved RowParallelLinear::forward(const TensorView& x, const TensorView& y, Strea
                                  const ForwardOptions& options) {
     state().begin_forward(x, stream);
     return state().adopt(row_linear_forward(group(), x, state().linears().front(), y, stream, options));
+}
+
+Saved RowParallelLinear::forward_unreduced(const TensorView& x, const TensorView& term, Stream& stream,
+                                           const ForwardOptions& options) {
+    state().begin_forward(x, stream);
+    return state().adopt(
+        row_linear_forward_unreduced(group(), x, state().linears().front(), term, stream, options));
 }
 
 void RowParallelLinear::backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
