@@ -92,13 +92,13 @@ public:
     /// shape, any strides, and the working type or f32. Without a gradient, the parameter is frozen.
     void bind(std::string_view name, const TensorView& value, const TensorView& gradient = {});
 
+    detail::LayerState& state() const;
+
 protected:
     explicit Layer(std::unique_ptr<detail::LayerState> state);
     Layer(Layer&& other) noexcept;
     Layer& operator=(Layer&& other) noexcept;
     ~Layer();
-
-    detail::LayerState& state() const;
 
 private:
     std::unique_ptr<detail::LayerState> state_;

@@ -3,6 +3,7 @@
 // What the forward and backward calls of all layers share: their saved state and their validation.
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 #include <weft/layer.hpp>
@@ -26,6 +27,8 @@ struct HiddenState {
     Tensor output{};           ///< [all tokens, hidden]
 };
 
+struct SavedStack;
+
 struct SavedState {
     std::string_view forward;  ///< The call that made it.
     Tokens tokens;
@@ -33,7 +36,8 @@ struct SavedState {
     Overlap overlap;
     GemmPolicy policy;
     HiddenState hidden{};
-    std::uint64_t layer = 0;  ///< The identity of the layer that made it; 0 for a free function.
+    std::shared_ptr<SavedStack> stack{};  ///< What Domino keeps.
+    std::uint64_t layer = 0;              ///< The identity of the layer that made it; 0 for a free function.
 };
 
 constexpr Spread spread_of(const ForwardOptions& options) {

@@ -13,12 +13,6 @@
 namespace weft::detail {
 namespace {
 
-/// Unlike an address, it is never reused.
-std::uint64_t new_identity() {
-    static std::atomic<std::uint64_t> last = 0;
-    return ++last;
-}
-
 void check_parameter_type(const Check& check, std::string_view name, DType dtype, DType working) {
     check.that(dtype == working || dtype == DType::f32, "{} is {}, but must be f32 or the working type, {}",
                name, dtype, working);
@@ -43,6 +37,11 @@ void fill_initial(const TensorView& value, const Shard& shard, Initializer initi
 }
 
 }  // namespace
+
+std::uint64_t new_identity() {
+    static std::atomic<std::uint64_t> last = 0;
+    return ++last;
+}
 
 LinearSpec column_spec(std::string prefix, const Shape& shape, Range features, bool bias) {
     LinearSpec spec{.prefix = std::move(prefix), .weight = Shard::along(shape, 0, features)};

@@ -10,6 +10,9 @@
 
 namespace weft::detail {
 
+/// Tells apart the owners of saved states. Unlike an address, it is never reused.
+std::uint64_t new_identity();
+
 /// One linear map of a layer, and this rank's part of it.
 struct LinearSpec {
     std::string prefix{};  ///< Of the names of its parameters.
@@ -53,6 +56,8 @@ public:
     Saved adopt(Saved saved) const;
     /// Comes before the free function for backward.
     void begin_backward(const Saved& saved, Stream& stream);
+    /// Makes destruction wait for a stream that uses the parameters. The two above call it.
+    void remember(Stream& stream);
 
 private:
     /// Where a Parameter is among linears_.
@@ -67,7 +72,6 @@ private:
     void initialize(const ParameterOptions& options, Stream& stream);
     /// Brings parameters_ up to date with linears_.
     void publish();
-    void remember(Stream& stream);
 
     LayerKind kind_;
     Group group_;

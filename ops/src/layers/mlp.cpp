@@ -41,6 +41,8 @@ std::unique_ptr<LayerState> make_state(const Group& group, const MlpOptions& opt
                                         std::vector{expansions, contraction}, options.parameters);
 }
 
+}  // namespace
+
 MlpTensors tensors_of(const LayerState& state, Activation activation) {
     const std::vector<LinearTensors>& linears = state.linears();
     return {.activation = activation,
@@ -49,7 +51,6 @@ MlpTensors tensors_of(const LayerState& state, Activation activation) {
             .down = linears.back()};
 }
 
-}  // namespace
 }  // namespace detail
 
 ParallelMlp::ParallelMlp(const Group& group, const MlpOptions& options)

@@ -22,6 +22,9 @@ struct MlpSizes {
 
 MlpSizes check_mlp(Operands& operands, Pass pass, const MlpTensors& tensors);
 
+/// The parameters of a ParallelMlp.
+MlpTensors tensors_of(const LayerState& state, Activation activation);
+
 /// The maps that read x: up, then the gate if there is one.
 std::vector<LinearTensors> expansions_of(const MlpTensors& tensors);
 

@@ -1,3 +1,4 @@
+#include "ops/domino_trial.hpp"
 #include "ops/layer_trial.hpp"
 #include "support/catch.hpp"
 #include "support/cuda/graph.hpp"
@@ -52,6 +53,25 @@ TEST_CASE("a captured step replays on new inputs", "[layers][gpu]") {
     replicated.sequence_parallel = false;
     replicated.residual_gradient = true;
     check_replays(replicated);
+}
+
+TEST_CASE("a captured Domino step replays on new inputs", "[domino][gpu]") {
+    Stream stream = device().make_stream();
+    StackTrial trial({.blocks = {{}, {.activation = std::nullopt, .before = true}},
+                      .length = 35,
+                      .width = 64,
+                      .hidden = 64L * world().size(),
+                      .dtype = DType::bf16},
+                     stream);
+    trial.step();  // Chooses the plans and connects the ranks.
+    stream.synchronize();
+
+    const Graph graph(stream, [&] { trial.step(); });
+    for (std::uint64_t seed = 2; seed < 4; ++seed) {
+        trial.refill(seed);
+        graph.replay();
+        trial.check();
+    }
 }
 
 }  // namespace

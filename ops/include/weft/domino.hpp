@@ -1,0 +1,99 @@
+#pragma once
+
+// Domino: a stack of tensor-parallel blocks, run in micro-batches so that each all-reduce hides behind other
+// work. docs/domino.md has the timeline, and <weft/layer.hpp> the rules for all calls.
+//
+// Every rank holds all tokens. Activations are [batch, ..., features], and micro-batches split the first
+// axis.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <weft/linear.hpp>
+#include <weft/mlp.hpp>
+
+namespace weft {
+
+namespace detail {
+struct Stack;
+}
+
+/// One micro-batch at one stage. The views are [samples, ..., features] in the working type, and are valid
+/// for work that the call queues. Backward sees the inputs and the output as forward left them.
+struct StageCall {
+    int micro_batch = 0;  ///< Both passes count up from 0.
+    Range samples{};      ///< Its part of the batch.
+    std::vector<TensorView> inputs{};
+    TensorView output{};                        ///< Forward overwrites it.
+    TensorView output_gradient{};               ///< Only in backward.
+    std::vector<TensorView> input_gradients{};  ///< Only in backward, which overwrites them.
+};
+
+/// Work of the caller's within a block. Communication is in flight meanwhile, so both functions only queue
+/// work on the stream and never wait on the host. Inference needs no `backward`.
+struct DominoStage {
+    std::function<void(const StageCall& call, Stream& stream)> forward{};
+    std::function<void(const StageCall& call, Stream& stream)> backward{};
+};
+
+/// What a block adds to its result.
+enum class Residual : std::uint8_t {
+    input,       ///< Its input.
+    normalized,  ///< The output of its `before` stage.
+    none,
+};
+
+/// y = residual + after(row(middle(column(before(x))))), with the row's result summed over the ranks.
+/// Give either `mlp`, or all of `column`, `middle` and `row`.
+struct DominoBlock {
+    DominoStage before{};        ///< Optional, such as a norm. Keeps the shape.
+    ParallelMlp* mlp = nullptr;  ///< Its activation runs inside its GEMMs.
+    ColumnParallelLinear* column = nullptr;
+    DominoStage middle{};  ///< Such as attention. From one input per column weight, to the row's features().
+    RowParallelLinear* row = nullptr;
+    DominoStage after{};  ///< Optional, such as dropout. Keeps the shape. Its input includes the row's bias.
+    Residual residual = Residual::input;
+};
+
+struct DominoOptions {
+    /// A smaller batch gives one per sample. Earlier ones take the samples that are left over.
+    int micro_batches = 2;
+    /// Replaces the group's all_reduce_async: starts the sum over the ranks of the matrix `terms`, in place.
+    /// A group of one rank never calls it.
+    std::function<Pending(const TensorView& terms, Stream& stream)> all_reduce{};
+};
+
+struct DominoForwardOptions {
+    bool inference = false;  ///< Saves nothing, and returns an empty Saved.
+    GemmPolicy policy{};     ///< Reaches every GEMM, also those of backward.
+};
+
+struct DominoBackwardOptions {
+    bool accumulate = false;  ///< Adds to the layers' gradients instead of overwriting them. Not to dx.
+};
+
+/// A stack of blocks. It borrows their layers, which share a group and a working type. They may be moved, but
+/// must outlive it, and each serves one block. Move-only; use it from one thread at a time.
+class Domino {
+public:
+    explicit Domino(const std::vector<DominoBlock>& blocks, const DominoOptions& options = {});
+    Domino(Domino&& other) noexcept;
+    Domino& operator=(Domino&& other) noexcept;
+    ~Domino();
+
+    /// x is [batch, ..., the first block's in], and y is [batch, ..., the last block's out].
+    /// Later work on `stream` may use y: no communication is left in flight.
+    Saved forward(const TensorView& x, const TensorView& y, Stream& stream,
+                  const DominoForwardOptions& options = {});
+    /// dy is shaped like y, and dx like x. dx may be absent if it is not wanted.
+    /// Each of the layers' gradients is one sum over the whole batch, rounded once.
+    void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
+                  const DominoBackwardOptions& options = {});
+
+private:
+    std::unique_ptr<detail::Stack> stack_;
+};
+
+}  // namespace weft
