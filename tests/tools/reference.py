@@ -32,7 +32,7 @@ def random_tensors(shapes: dict[str, tuple[int, ...]], dtype: str = "f32") -> Te
     generator = np.random.default_rng(7)
     tensors = {}
     for name, shape in shapes.items():
-        scale = 1 / math.sqrt(shape[-1]) if name.startswith("w") else 1
+        scale = 1 / math.sqrt(shape[-1]) if name.split(".")[-1].startswith("w") else 1
         tensors[name] = (generator.standard_normal(shape) * scale).astype(DTYPES[dtype])
     return tensors
 
@@ -85,6 +85,24 @@ def mlp(t: Tensors, activation: str) -> Tensors:
     results["dx"] = linear_backward(t, "1", x, dhidden * f(z) if gated else dz, results)
     if gated:
         results["dx"] += linear_backward(t, "g", x, dz * up, results)
+    return results
+
+
+def domino(t: Tensors, activation: str) -> Tensors:
+    prefixes = [f"{index}." for index in range(sum(name.endswith(".w1") for name in t))]
+    blocks, x = {}, t["x"]
+    for prefix in prefixes:
+        blocks[prefix] = {name.removeprefix(prefix): t[name] for name in t if name.startswith(prefix)}
+        blocks[prefix]["x"] = x
+        x = x + mlp(blocks[prefix], activation)["y"]
+    if "dy" not in t:
+        return {"y": x}
+
+    results = {"y": x, "dx": t["dy"]}
+    for prefix in reversed(prefixes):
+        step = mlp(blocks[prefix] | {"dy": results["dx"]}, activation)
+        results["dx"] = results["dx"] + step["dx"]
+        results |= {prefix + name: value for name, value in step.items() if name not in ("y", "dx")}
     return results
 
 

@@ -12,6 +12,7 @@ Shapes = dict[str, tuple[int, ...]]
 MLP: Shapes = {"x": (4, 6), "w1": (8, 6), "w2": (6, 8)}
 COLUMN: Shapes = {"x": (4, 6), "w0": (8, 6), "w1": (2, 6)}
 ROW: Shapes = {"x": (4, 6), "w": (3, 6)}
+DOMINO: Shapes = {"x": (4, 6), "0.w1": (8, 6), "0.w2": (6, 8)}
 TILED: Shapes = {"a.0.0": (2, 3), "a.0.1": (2, 4), "b.0.0": (3, 5), "b.1.0": (4, 5)}
 
 
@@ -25,6 +26,8 @@ TILED: Shapes = {"a.0.0": (2, 3), "a.0.1": (2, 4), "b.0.0": (3, 5), "b.1.0": (4,
         ("mlp --multiple-of 0", "--multiple-of must be a whole number from 1"),
         ("row --activation relu", "--activation does not apply to row"),
         ("tiled --overlap ring", "--overlap does not apply to tiled"),
+        ("domino --micro-batches 0", "--micro-batches must be a whole number from 1"),
+        ("domino --sequence-parallel on", "--sequence-parallel does not apply to domino"),
         ("mlp --layer 1", "--layer needs --model"),
         ("mlp --model m", "--model needs --layer"),
         ("mlp --model m --layer 0 --activation relu", "--activation does not apply with --model"),
@@ -49,6 +52,10 @@ def test_flags(weft: Launcher, line: str, cause: str) -> None:
         ("mlp", MLP | {"wg": (8, 6)}, "'wg' belongs to a gate"),
         ("mlp --activation swiglu", MLP, "no tensor 'wg'"),
         ("mlp --multiple-of 3", MLP, "3"),
+        ("domino", MLP, "no tensor '0.w1'"),
+        ("domino", DOMINO | {"0.w2": (5, 8)}, "'0.w2' has 5 rows"),
+        ("domino", DOMINO | {"1.w1": (8, 6)}, "no tensor '1.w2'"),
+        ("domino", DOMINO | {"2.w1": (8, 6), "2.w2": (6, 8)}, "'2.w1' is ambiguous"),
         ("column", COLUMN | {"dy1": (4, 2)}, "'dy0' is missing"),
         ("column", COLUMN | {"w3": (2, 6)}, "'w3' is ambiguous"),
         ("row", ROW | {"bias": (3,)}, "'bias' is ambiguous"),

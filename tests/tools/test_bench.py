@@ -33,6 +33,7 @@ def report(bench: Launcher, line: str, ranks: int = 1) -> Any:
         (f"mlp {SHAPE}", 1, "floor"),
         (f"mlp {SHAPE} --activation swiglu --bias on --dtype f32 --recompute 1 --overlap ring", 3, "floor"),
         ("mlp --tokens 1 --width 64 --hidden 8 --activation relu --dtype f16 --forward-only", 2, "floor"),
+        (f"domino {SHAPE} --blocks 3 --micro-batches 3 --dtype f32", 1, "unsplit"),
         (f"gemm {SHAPE} --epilogue plain,bias,residual,accumulate,row-sums,activation,gradient", 1, "blas"),
         (f"gemm {SHAPE} --epilogue activation-saved,gradient --activation geglu --bias on", 1, "blas"),
         ("tiled --tokens 40,7 --width 16,33 --hidden 70,1 --layout dw", 1, "merged"),
@@ -83,6 +84,13 @@ def test_collectives_sweep_sizes(bench: Launcher, ranks: int, options: str) -> N
 def test_gemm_times_fp8_beside_the_wider_type(bench: Launcher) -> None:
     rows = report(bench, "gemm --tokens 97 --width 80 --hidden 64 --rounds 1 --variants weft,fp8")["rows"]
     assert [(row["variant"], row["correct"]) for row in rows] == [("weft", True), ("fp8", True)]
+
+
+def test_domino_reports_the_share_that_it_hides(bench: Launcher) -> None:
+    rows = {row["variant"]: row for row in report(bench, f"domino {SHAPE} --rounds 2", 2)["rows"]}
+    assert list(rows) == ["weft", "unsplit", "compute", "communication"]
+    exposed = rows["weft"]["median_us"] - rows["compute"]["median_us"]
+    assert rows["weft"]["hidden_share"] == pytest.approx(1 - exposed / rows["communication"]["median_us"])
 
 
 def test_info_lists_the_presets(bench: Launcher) -> None:

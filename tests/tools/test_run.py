@@ -82,6 +82,41 @@ def test_mlp(
     assert_matches(weft.run(f"mlp --activation {activation} {flags}", inputs, ranks), expected, dtype)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "dtype", "activation", "blocks", "flags"),
+    [
+        (1, (4, 3), "f32", "relu", ["b1 b2", "b1"], ""),
+        pytest.param(2, (3, 5), "f32", "gelu-tanh", ["b1 b2", "b2", ""], "", marks=quick),
+        (3, (1, 7), "bf16", "gelu-tanh", ["b1 b2", "b1 b2"], ""),
+        (4, (7,), "f32", "swiglu", ["wg bg b2", "wg"], "--micro-batches 3 --multiple-of 8"),
+        (2, (0, 2), "f16", "relu", ["b1 b2"], "--micro-batches 1"),
+    ],
+)
+def test_domino(
+    weft: Launcher,
+    ranks: int,
+    tokens: tuple[int, ...],
+    dtype: str,
+    activation: str,
+    blocks: list[str],
+    flags: str,
+) -> None:
+    shapes = {"x": (*tokens, 12), "dy": (*tokens, 12)}
+    for index, optional in enumerate(blocks):
+        block = mlp_inputs(tokens, optional, out=12)
+        shapes |= {f"{index}.{name}": value.shape for name, value in block.items() if name != "x"}
+    inputs = random_tensors(shapes, dtype)
+    expected = reference.domino(as_loaded(inputs, dtype), activation)
+    assert_matches(weft.run(f"domino --activation {activation} {flags}", inputs, ranks), expected, dtype)
+
+
+def test_domino_without_dy_runs_forward(weft: Launcher) -> None:
+    block = {"w1": (8, 6), "w2": (6, 8), "b2": (6,)}
+    inputs = random_tensors({"x": (5, 6)} | {f"{i}.{name}": block[name] for i in range(4) for name in block})
+    expected = reference.domino(as_loaded(inputs, "f32"), "gelu-tanh")
+    assert_matches(weft.run("domino", inputs, 2), expected, "f32")
+
+
 def test_weights_convert_to_the_type_of_x(weft: Launcher) -> None:
     inputs = mlp_inputs((6,), "b1 dy")
     inputs["x"] = inputs["x"].astype(np.float16)

@@ -6,6 +6,7 @@ add_executable(weft-bench
   mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
   collective_kinds.cpp collectives_suite.cpp
   clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp
+  domino_suite.cpp
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})

@@ -1,5 +1,9 @@
 #include "mlp_presets.hpp"
 
+#include <weft/fill.hpp>
+
+#include "workload.hpp"
+
 namespace weft::bench {
 
 MlpShape MlpShape::adjusted(const Settings& settings) const {
@@ -30,6 +34,39 @@ const std::vector<MlpShape>& mlp_presets() {
         {"llama-70b-tp8-decode", 16, 8192, 3584, swiglu, false, true},
     };
     return presets;
+}
+
+std::vector<Entry> entries_for(const Settings& settings, const std::vector<MlpShape>& presets,
+                               Outcome (*time)(const MlpShape&, const Session&)) {
+    const std::vector<MlpShape> shapes =
+        settings.has_shape() ? std::vector<MlpShape>{{"custom", parse_size("--tokens", settings.tokens),
+                                                      parse_size("--width", settings.width),
+                                                      parse_size("--hidden", settings.hidden)}}
+                             : select("--preset", settings.presets, presets);
+    std::vector<Entry> entries;
+    entries.reserve(shapes.size());
+    for (const MlpShape& shape : shapes) {
+        entries.emplace_back(std::bind_front(time, shape.adjusted(settings)));
+    }
+    return entries;
+}
+
+ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Session& session) {
+    const auto initialize = [&](const Parameter& parameter, Stream& stream) {
+        const Shape& whole = parameter.shard.global_shape;
+        const double deviation = whole.axes() == 2 ? weight_deviation(whole[1]) : 0.25;
+        fill_normal(parameter.value, 0, static_cast<float>(deviation), stream,
+                    {.seed = seed + std::hash<std::string>()(parameter.name), .shard = parameter.shard});
+    };
+    return {session.job.world(),
+            {.in_features = shape.width,
+             .hidden_features = shape.hidden * session.job.world().size(),
+             .activation = shape.activation,
+             .dtype = session.settings.dtype,
+             .up_bias = shape.bias,
+             .gate_bias = shape.bias && is_gated(shape.activation),
+             .down_bias = shape.bias,
+             .parameters = {.gradients = !shape.forward_only, .custom_initializer = initialize}}};
 }
 
 }  // namespace weft::bench

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <weft/mlp.hpp>
+
 #include "contest.hpp"
 
 namespace weft::bench {
@@ -26,5 +28,12 @@ struct MlpShape {
 };
 
 const std::vector<MlpShape>& mlp_presets();
+
+/// A contest for the shape on the command line, or for each of the `presets` that it asks for.
+std::vector<Entry> entries_for(const Settings& settings, const std::vector<MlpShape>& presets,
+                               Outcome (*time)(const MlpShape&, const Session&));
+
+/// A layer of this shape on every rank, with random parameters.
+ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Session& session);
 
 }  // namespace weft::bench

@@ -107,19 +107,23 @@ private:
         const Range own{tokens.count_below(data_.own_tokens.begin), tokens.count_below(data_.own_tokens.end)};
         const Sample own_rows{tokens.first + own.begin * tokens.step - data_.own_tokens.begin, tokens.step,
                               own.size()};
-        const auto expect = [&](const char* name, const TensorView& output, const Matrix& values) {
+        const auto expect = [&](const char* name, const TensorView& output, Matrix values,
+                                const TensorView& residual) {
+            if (data_.has_residual) {
+                values = std::move(values) + sampled_columns(tokens.along(0, residual));
+            }
             expectations_.push_back(
                 {name, output, crossing(output, own_rows, columns_), values.rows(own), allowed_});
         };
         const Matrix y =
             summed_over_ranks(matmul(h.output, sampled_columns(value("down.weight").transposed())));
-        expect("y", data_.y, plus_bias(y, "down", columns_));
+        expect("y", data_.y, plus_bias(y, "down", columns_), data_.x);
         if (data_.dx) {
             Matrix dx = matmul(h.up_gradient, sampled_columns(value("up.weight")));
             if (const TensorView gate = value("gate.weight")) {
                 dx = std::move(dx) + matmul(h.gate_gradient, sampled_columns(gate));
             }
-            expect("dx", data_.dx, summed_over_ranks(std::move(dx)));
+            expect("dx", data_.dx, summed_over_ranks(std::move(dx)), data_.dy);
         }
     }
 

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include <weft/fill.hpp>
 #include <weft/mlp.hpp>
 
 #include "mlp_presets.hpp"
@@ -60,24 +59,6 @@ Variant make_floor(const MlpShape& shape, const MlpActivations& data, const Rota
     return bare_variant("floor", step, std::move(expectations));
 }
 
-ParallelMlp make_layer(const MlpShape& shape, std::uint64_t seed, const Session& session) {
-    const auto initialize = [&](const Parameter& parameter, Stream& stream) {
-        const Shape& whole = parameter.shard.global_shape;
-        const double deviation = whole.axes() == 2 ? weight_deviation(whole[1]) : 0.25;
-        fill_normal(parameter.value, 0, static_cast<float>(deviation), stream,
-                    {.seed = seed + std::hash<std::string>()(parameter.name), .shard = parameter.shard});
-    };
-    return {session.job.world(),
-            {.in_features = shape.width,
-             .hidden_features = shape.hidden * session.job.world().size(),
-             .activation = shape.activation,
-             .dtype = session.settings.dtype,
-             .up_bias = shape.bias,
-             .gate_bias = shape.bias && is_gated(shape.activation),
-             .down_bias = shape.bias,
-             .parameters = {.gradients = !shape.forward_only, .custom_initializer = initialize}}};
-}
-
 Outcome time_mlp(const MlpShape& shape, const Session& session) {
     const Settings& settings = session.settings;
     const Group& world = session.job.world();
@@ -98,11 +79,11 @@ Outcome time_mlp(const MlpShape& shape, const Session& session) {
         data.dx = store.random(data.y.shape());
     }
     std::vector<ParallelMlp> layers;
-    layers.push_back(make_layer(shape, 0, session));
+    layers.push_back(make_mlp(shape, 0, session));
     const std::int64_t others_rows = data.x.bytes() - data.y.bytes() + data.dy.bytes() - data.dx.bytes();
     const std::int64_t before_copies = bytes_in_use();
     while (std::ssize(layers) < rotation.copies) {
-        layers.push_back(make_layer(shape, layers.size(), session));
+        layers.push_back(make_mlp(shape, layers.size(), session));
     }
 
     Contest contest{.name = shape.name,
@@ -138,17 +119,7 @@ Outcome time_mlp(const MlpShape& shape, const Session& session) {
 }
 
 std::vector<Entry> mlp_entries(const Settings& settings) {
-    const std::vector<MlpShape> shapes =
-        settings.has_shape() ? std::vector<MlpShape>{{"custom", parse_size("--tokens", settings.tokens),
-                                                      parse_size("--width", settings.width),
-                                                      parse_size("--hidden", settings.hidden)}}
-                             : select("--preset", settings.presets, mlp_presets());
-    std::vector<Entry> entries;
-    entries.reserve(shapes.size());
-    for (const MlpShape& shape : shapes) {
-        entries.emplace_back(std::bind_front(time_mlp, shape.adjusted(settings)));
-    }
-    return entries;
+    return entries_for(settings, mlp_presets(), time_mlp);
 }
 
 }  // namespace

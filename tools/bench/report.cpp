@@ -42,7 +42,7 @@ std::string to_text(const Description& description) {
 }
 
 double teraflops(const Outcome& outcome, const Result& result) {
-    return outcome.flops / result.timing.median_us * 1e-6;
+    return result.variant == "communication" ? 0 : outcome.flops / result.timing.median_us * 1e-6;
 }
 
 std::vector<Result> timed_baselines(const Outcome& outcome) {
@@ -50,6 +50,21 @@ std::vector<Result> timed_baselines(const Outcome& outcome) {
     std::ranges::copy_if(outcome.results, std::back_inserter(baselines),
                          [](const Result& result) { return result.is_baseline && result.fault.empty(); });
     return baselines;
+}
+
+/// The share of the communication's time that a variant does not add to the compute's. Only a contest that
+/// times both of those alone has one.
+std::optional<double> hidden_share(const Outcome& outcome, const Result& result) {
+    const auto median_of = [&](std::string_view variant) {
+        const auto found = std::ranges::find(outcome.results, variant, &Result::variant);
+        return found == outcome.results.end() || &*found == &result ? 0 : found->timing.median_us;
+    };
+    const double compute = median_of("compute");
+    const double communication = median_of("communication");
+    if (compute == 0 || communication == 0) {
+        return std::nullopt;
+    }
+    return 1 - (result.timing.median_us - compute) / communication;
 }
 
 /// The first column is aligned to the left, the last is free text, and the others are aligned to the right.
@@ -92,7 +107,8 @@ void print_table(const Outcome& outcome) {
         for (const Result& baseline : baselines) {
             table.back().push_back(fmt::format("{:.3f}", timing.median_us / baseline.timing.median_us));
         }
-        table.back().push_back(result.plan);
+        const std::optional<double> hidden = hidden_share(outcome, result);
+        table.back().push_back(hidden ? fmt::format("hides {:.0f}%", 100 * *hidden) : result.plan);
     }
     fmt::print("\n{}: {}\n", outcome.name, to_text(outcome.shape));
     print_aligned(table);
@@ -122,6 +138,9 @@ Json to_json(const std::string& suite, DType dtype, const Outcome& outcome, cons
     row["rounds"] = result.timing.rounds;
     row["tflops"] = teraflops(outcome, result);
     row["peak_bytes"] = result.peak_bytes ? Json(*result.peak_bytes) : Json();
+    if (const std::optional<double> hidden = hidden_share(outcome, result)) {
+        row["hidden_share"] = *hidden;
+    }
     row["ratios"] = Json::object();
     for (const Result& baseline : timed_baselines(outcome)) {
         row["ratios"][baseline.variant] = result.timing.median_us / baseline.timing.median_us;

@@ -46,6 +46,8 @@ void Settings::declare(tools::Flags& flags) {
     flags.choice("--bias", bias, tools::on_or_off(), "Default: on, unless the activation is gated");
     flags.choice("--recompute", recompute, tools::Choices<int>{{"0", 0}, {"1", 1}, {"2", 2}},
                  "mlp: the checkpoint level (default: 0)");
+    flags.integer("--blocks", blocks, "domino: the depth of the stack (default: 4)", 1);
+    flags.integer("--micro-batches", micro_batches, "domino: the parts of the batch (default: 2)", 1);
     flags.toggle("--forward-only", forward_only, "mlp: time inference");
     flags.choice(
         "--overlap", overlap,

@@ -46,6 +46,8 @@ struct Settings {
     std::optional<Activation> activation{};
     std::optional<bool> bias{};
     int recompute = 0;
+    int blocks = 4;
+    int micro_batches = 2;
     bool forward_only = false;
     Overlap overlap = Overlap::automatic;
     std::optional<std::string> epilogues{};

@@ -22,6 +22,7 @@ struct Suite {
 
 Suite collectives_suite();
 Suite mlp_suite();
+Suite domino_suite();
 Suite gemm_suite();
 Suite tiled_suite();
 Suite clustering_suite();

@@ -56,7 +56,7 @@ Tensor LayerRun::read(const std::string& name, const Shard& shard) const {
 void LayerRun::load(const Layer& layer, const std::vector<ParameterName>& names) const {
     for (const ParameterName& name : names) {
         if (const Parameter* parameter = layer.find_parameter(name.parameter)) {
-            run_.inputs.load(name.tensor, *parameter, run_.stream);
+            run_.inputs.load(name.prefix + name.tensor, *parameter, run_.stream);
         }
     }
 }
@@ -73,7 +73,7 @@ void LayerRun::gather(const std::string& name, const TensorView& part, const Sha
 void LayerRun::gather_gradients(const Layer& layer, const std::vector<ParameterName>& names) const {
     for (const ParameterName& name : names) {
         if (const Parameter* parameter = layer.find_parameter(name.parameter)) {
-            gather("d" + name.tensor, parameter->gradient, parameter->shard);
+            gather(name.prefix + "d" + name.tensor, parameter->gradient, parameter->shard);
         }
     }
 }

@@ -10,10 +10,11 @@
 
 namespace weft::tools {
 
-/// The name that a layer's parameter has in the files. Its gradient's is that with a "d" in front.
+/// The name that a layer's parameter has in the files. Its gradient's has a "d" before `tensor`.
 struct ParameterName {
     std::string parameter;
     std::string tensor;
+    std::string prefix{};  ///< Starts both names: "0." in "0.w1" and "0.dw1".
 };
 
 /// The steps that running any layer on `x` shares.
@@ -34,6 +35,7 @@ public:
 
     // Parts of an activation that has the tokens of x and `features` features.
 
+    Shard all_tokens(std::int64_t features) const { return Shard::whole(x_shape_.with(-1, features)); }
     /// This rank's tokens under sequence parallelism, else all.
     Shard own_tokens(std::int64_t features) const;
     Shard own_features(std::int64_t features, Range own) const;

@@ -24,10 +24,13 @@ Choices<Operator> operators() {
     mlp.insert({"--activation", "--recompute", "--model", "--layer"});
 
     Choices<Operator> choices;
-    for (const Operator& entry : {Operator{"column", run_column, linear}, Operator{"row", run_row, linear},
-                                  Operator{"mlp", run_mlp, mlp}, Operator{"tiled", run_tiled, {}},
-                                  Operator{"kmeans", run_kmeans, {"--iterations", "--clusters", "--seed"}},
-                                  Operator{"sinkhorn", run_sinkhorn, {"--iterations", "--epsilon"}}}) {
+    for (const Operator& entry :
+         {Operator{"column", run_column, linear}, Operator{"row", run_row, linear},
+          Operator{"mlp", run_mlp, mlp},
+          Operator{"domino", run_domino, {"--activation", "--multiple-of", "--micro-batches"}},
+          Operator{"tiled", run_tiled, {}},
+          Operator{"kmeans", run_kmeans, {"--iterations", "--clusters", "--seed"}},
+          Operator{"sinkhorn", run_sinkhorn, {"--iterations", "--epsilon"}}}) {
         choices.emplace_back(entry.name, entry);
     }
     return choices;
@@ -44,9 +47,10 @@ void declare(Flags& flags, Operator& chosen, Request& request) {
                  "How communication hides behind GEMMs (default: auto)");
     flags.integer("--multiple-of", request.multiple_of, "Shards are whole multiples of this (default: 1)", 1);
     flags.choice("--activation", request.activation, activations(),
-                 "mlp: its activation (default: gelu-tanh)");
+                 "mlp, domino: the activation (default: gelu-tanh)");
     flags.choice("--recompute", request.recompute, Choices<int>{{"0", 0}, {"1", 1}, {"2", 2}},
                  "mlp: how much backward recomputes (default: 0)");
+    flags.integer("--micro-batches", request.micro_batches, "domino: the parts of the batch (default: 2)", 1);
     flags.text("--model", request.model, "FOLDER",
                "mlp: a Hugging Face model that gives weights and activation");
     flags.integer("--layer", request.layer, "mlp: the model's layer, counted from 0");

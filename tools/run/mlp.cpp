@@ -1,44 +1,15 @@
-#include <weft/checkpoint.hpp>
-#include <weft/mlp.hpp>
+#include "run/mlp.hpp"
 
-#include "run/layer_run.hpp"
+#include <weft/checkpoint.hpp>
 
 namespace weft::tools {
 namespace {
-
-std::vector<ParameterName> mlp_names() {
-    return {{"up.weight", "w1"}, {"up.bias", "b1"},     {"gate.weight", "wg"},
-            {"gate.bias", "bg"}, {"down.weight", "w2"}, {"down.bias", "b2"}};
-}
 
 ParallelMlp make_mlp(const Run& run, const LayerRun& step, MlpOptions options) {
     options.dtype = step.dtype();
     options.multiple_of = run.request.multiple_of;
     options.parameters = step.parameter_options();
     return {run.job.world(), options};
-}
-
-ParallelMlp mlp_from_file(const Run& run, const LayerRun& step) {
-    const Inputs& inputs = run.inputs;
-    const Activation activation = run.request.activation.value_or(Activation::gelu_tanh);
-    for (const char* name : {"wg", "bg"}) {
-        require(
-            is_gated(activation) || !inputs.has(name),
-            "{}: tensor '{}' belongs to a gate, but the activation is {}: pass --activation swiglu or geglu",
-            run.request.in, name, to_string(activation));
-    }
-    const MlpOptions options{.in_features = step.in_features(),
-                             .hidden_features = step.out_features("w1"),
-                             .out_features = inputs.matrix_shape("w2")[0],
-                             .activation = activation,
-                             .up_bias = inputs.has("b1"),
-                             .gate_bias = inputs.has("bg"),
-                             .down_bias = inputs.has("b2")};
-    require(options.hidden_features > 0 && options.out_features > 0,
-            "{}: tensors 'w1' and 'w2' must not be empty", run.request.in);
-    ParallelMlp mlp = make_mlp(run, step, options);
-    step.load(mlp, mlp_names());
-    return mlp;
 }
 
 ParallelMlp mlp_from_model(const Run& run, const LayerRun& step, const std::string& folder, int layer) {
@@ -60,12 +31,40 @@ ParallelMlp mlp_from_model(const Run& run, const LayerRun& step, const std::stri
 
 }  // namespace
 
+std::vector<ParameterName> mlp_names(const std::string& prefix) {
+    return {{"up.weight", "w1", prefix}, {"up.bias", "b1", prefix},     {"gate.weight", "wg", prefix},
+            {"gate.bias", "bg", prefix}, {"down.weight", "w2", prefix}, {"down.bias", "b2", prefix}};
+}
+
+ParallelMlp read_mlp(const Run& run, const LayerRun& step, const std::string& prefix) {
+    const Inputs& inputs = run.inputs;
+    const Activation activation = run.request.activation.value_or(Activation::gelu_tanh);
+    for (const std::string& name : {prefix + "wg", prefix + "bg"}) {
+        require(
+            is_gated(activation) || !inputs.has(name),
+            "{}: tensor '{}' belongs to a gate, but the activation is {}: pass --activation swiglu or geglu",
+            run.request.in, name, to_string(activation));
+    }
+    const MlpOptions options{.in_features = step.in_features(),
+                             .hidden_features = step.out_features(prefix + "w1"),
+                             .out_features = inputs.matrix_shape(prefix + "w2")[0],
+                             .activation = activation,
+                             .up_bias = inputs.has(prefix + "b1"),
+                             .gate_bias = inputs.has(prefix + "bg"),
+                             .down_bias = inputs.has(prefix + "b2")};
+    require(options.hidden_features > 0 && options.out_features > 0,
+            "{0}: tensors '{1}w1' and '{1}w2' must not be empty", run.request.in, prefix);
+    ParallelMlp mlp = make_mlp(run, step, options);
+    step.load(mlp, mlp_names(prefix));
+    return mlp;
+}
+
 void run_mlp(const Run& run) {
     const Request& request = run.request;
     const LayerRun step(run, {"dy"});
     ParallelMlp mlp = request.model && request.layer
                           ? mlp_from_model(run, step, *request.model, *request.layer)
-                          : mlp_from_file(run, step);
+                          : read_mlp(run, step);
     step.execute(mlp, step.own_tokens(step.in_features()), step.own_tokens(mlp.options().out_features),
                  mlp_names(), "mlp reads x, w1, b1, wg, bg, w2, b2 and dy");
 }

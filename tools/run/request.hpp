@@ -23,6 +23,7 @@ struct Request {
     Overlap overlap = Overlap::automatic;
     int recompute = 0;
     std::int64_t multiple_of = 1;
+    int micro_batches = 2;
     std::optional<std::string> model{};
     std::optional<int> layer{};
     std::optional<double> epsilon{};
