@@ -1,0 +1,61 @@
+#pragma once
+
+// How kernels raise and await the flags of peer memory.
+
+#include <cstdint>
+
+#include "peer/wait_limit.hpp"
+
+namespace weft::detail {
+
+/// Publishes, to every GPU, this thread's earlier writes and those that a barrier has ordered before it.
+__device__ __forceinline__ void raise_flag(std::uint32_t* flag, std::uint32_t epoch) {
+    asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(flag), "r"(epoch) : "memory");
+}
+
+__device__ __forceinline__ std::uint32_t acquire_flag(const std::uint32_t* flag) {
+    std::uint32_t value = 0;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ std::uint64_t nanoseconds_now() {
+    std::uint64_t now = 0;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+/// Returns once the flag has reached `epoch`, with what was written before it visible to this thread; or once
+/// the job has failed, and the kernel's results no longer count. TMA loads need a proxy fence after it.
+__device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint32_t epoch,
+                                           const WaitLimit& limit) {
+    constexpr std::uint64_t between_checks = 200'000;
+    constexpr std::uint64_t longest_lap = 100'000'000;  // More is a jump of the clock.
+    constexpr std::uint64_t host_must_answer_within = 30'000'000'000;
+    if (has_reached(acquire_flag(flag), epoch)) {
+        return;
+    }
+    std::uint64_t checked_at = nanoseconds_now();
+    std::uint64_t waited = 0;
+    while (!has_reached(acquire_flag(flag), epoch)) {
+        const std::uint64_t now = nanoseconds_now();
+        const std::uint64_t lap = now - checked_at;
+        if (lap < between_checks) {
+            continue;
+        }
+        checked_at = now;
+        waited += lap < longest_lap ? lap : longest_lap;
+        if (*static_cast<const volatile std::uint32_t*>(limit.abort) != 0) {
+            return;
+        }
+        if (waited > limit.nanoseconds) {
+            *static_cast<volatile std::uint64_t*>(limit.overdue) = reinterpret_cast<std::uint64_t>(flag);
+            __threadfence_system();
+            if (waited - limit.nanoseconds > host_must_answer_within) {
+                __trap();
+            }
+        }
+    }
+}
+
+}  // namespace weft::detail
