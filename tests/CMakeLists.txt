@@ -37,6 +37,13 @@ foreach(ranks 1 2 3 4)
   weft_add_mpi_test(ranks-${ranks} ${ranks} 1200 weft-tests)
 endforeach()
 
+# In a fresh process, where no kernel has been loaded, and with few hardware queues.
+foreach(queues 1 8)
+  weft_add_mpi_test(first-call-${queues}-queues 2 120 weft-tests "[first-call]")
+  set_property(TEST first-call-${queues}-queues APPEND PROPERTY
+    ENVIRONMENT CUDA_MODULE_LOADING=LAZY CUDA_DEVICE_MAX_CONNECTIONS=${queues})
+endforeach()
+
 weft_add_mpi_test(one-rank-fails 2 60 weft-tests --device cpu "[fails-on-purpose]")
 set_tests_properties(one-rank-fails PROPERTIES PASS_REGULAR_EXPRESSION "rank 1: failure.*0 passed, 1 failed")
 

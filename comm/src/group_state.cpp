@@ -6,6 +6,7 @@
 
 #include <weft/copy.hpp>
 
+#include "peer/peer_memory.hpp"
 #include "pending.hpp"
 
 namespace weft::detail {
@@ -94,6 +95,10 @@ void GroupState::close(bool abandon) noexcept {
         lane.transport->close(abandon || roster_->job->has_failed());
     }
     lanes_.clear();
+    if (peer_memory_ && abandon) {
+        peer_memory_->abandon();
+    }
+    peer_memory_.reset();
     is_closed_ = true;
 }
 

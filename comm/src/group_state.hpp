@@ -17,6 +17,8 @@
 
 namespace weft::detail {
 
+class PeerMemory;
+
 /// A group's ranks, and its lanes: a transport and a stream for each kind of memory. A group of one has no
 /// lane.
 class GroupState : public std::enable_shared_from_this<GroupState> {
@@ -60,6 +62,10 @@ public:
     std::shared_ptr<GroupState> split(std::string_view operation, std::optional<int> color, int key,
                                       std::uint64_t checksum = 0);
 
+    /// Null until PeerMemory::of has made it.
+    const std::shared_ptr<PeerMemory>& peer_memory() const { return peer_memory_; }
+    void set_peer_memory(std::shared_ptr<PeerMemory> memory) { peer_memory_ = std::move(memory); }
+
     /// Waits for the work in flight, or with `abandon` fails it, and releases the transports. Later calls
     /// throw.
     void close(bool abandon) noexcept;
@@ -79,6 +85,7 @@ private:
     Device device_;
     std::mutex mutex_;  // Held for the length of a Call.
     std::vector<Lane> lanes_;
+    std::shared_ptr<PeerMemory> peer_memory_;
     std::uint64_t calls_ = 0;
     bool is_closed_ = false;
 };

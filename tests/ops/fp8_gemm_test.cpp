@@ -152,7 +152,7 @@ TEST_CASE("all_gather_matmul takes FP8, with a scale for each weight", "[fp8]") 
     Stream stream = device().make_stream();
     // A width that needs widening, and fewer tokens than ranks.
     for (const auto& [tokens, k] : {std::pair(37, 64), {37, 21}, {2, 64}}) {
-        for (const Overlap overlap : {Overlap::off, Overlap::ring}) {
+        for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
             INFO(tokens << " tokens, k " << k << ", overlap " << static_cast<int>(overlap));
             // Only the first rank has the largest magnitude, and the others learn the scale from it.
             Matrix whole = scaled(small_integers(tokens, k, 1), 4);
@@ -210,7 +210,7 @@ TEST_CASE("matmul_reduce_scatter takes FP8, with each rank's own scales", "[fp8]
     const auto [x, weight] = operands_of(world().rank());
     const Range own = Partition::balanced(tokens, world().size()).range(world().rank());
     for (const DType output : {DType::f32, DType::f16}) {
-        for (const Overlap overlap : {Overlap::off, Overlap::ring}) {
+        for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
             const GuardedTensor y({own.size(), n}, output, stream);
             matmul_reduce_scatter(
                 world(), x.tensor, weight.tensor, y, stream,

@@ -16,7 +16,7 @@ namespace weft::test {
 
 std::string to_string(const LayerCase& c) {
     constexpr std::array types{"column", "row", "mlp"};
-    constexpr std::array overlaps{"automatic", "off", "ring"};
+    constexpr std::array overlaps{"automatic", "off", "ring", "peer"};
     std::string text = fmt::format(
         "{} {} {}: length {}, batch {}, in {}, hidden {}, out {}, {} weights, multiple_of {}, overlap {}, "
         "recompute {}, unwanted {:#b}, path {}",
@@ -60,7 +60,8 @@ Sweep& Sweep::all_strategies() {
     if (world().size() == 1) {
         return *this;  // They are all the same there.
     }
-    return toggle({&LayerCase::sequence_parallel}).vary(&LayerCase::overlap, {Overlap::off, Overlap::ring});
+    return toggle({&LayerCase::sequence_parallel})
+        .vary(&LayerCase::overlap, {Overlap::off, Overlap::ring, Overlap::peer});
 }
 
 Sweep& Sweep::all_wishes(int gradients) {

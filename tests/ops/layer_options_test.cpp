@@ -49,7 +49,7 @@ Sweep binary_options(Case base) {
     base.bias = false;
     base.weights = 2;
     base.layout = WeightLayout::in_out;
-    return Sweep(base).all_types().vary(&Case::overlap, {Overlap::off, Overlap::ring});
+    return Sweep(base).all_types().vary(&Case::overlap, {Overlap::off, Overlap::ring, Overlap::peer});
 }
 
 void skip_unless_one_rank() {
@@ -130,7 +130,8 @@ TEST_CASE("layers take uneven and empty shards of the features", "[layers]") {
 }
 
 TEST_CASE("layers take either layout, f32 parameters and the caller's memory", "[layers]") {
-    each_layer({.dtype = DType::bf16, .overlap = Overlap::ring, .recompute = 2})
+    each_layer({.dtype = DType::bf16, .recompute = 2})
+        .vary(&Case::overlap, {Overlap::ring, Overlap::peer})
         .vary(&Case::layout, both_layouts)
         .toggle({&Case::f32_parameters, &Case::f32_gradients, &Case::bound, &Case::accumulate})
         .run();
@@ -149,7 +150,7 @@ TEST_CASE("layers compute any subset of their gradients", "[layers]") {
     Sweep({.length = 4, .in = 8, .hidden = 16})
         .all_wishes(5)
         .vary(&Case::recompute, all_levels)
-        .vary(&Case::overlap, {Overlap::automatic, Overlap::ring})
+        .vary(&Case::overlap, {Overlap::automatic, Overlap::ring, Overlap::peer})
         .run();
     // The last leaves only the gradient of down's weight, and the two before it one of the gate's.
     Sweep({.activation = Activation::swiglu})

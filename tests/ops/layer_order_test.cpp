@@ -26,7 +26,7 @@ std::int64_t memory_in_use(Stream& stream) {
 
 TEST_CASE("one layer serves changing numbers of tokens", "[layers]") {
     Stream stream = device().make_stream();
-    Trial trial({.overlap = GENERATE(Overlap::off, Overlap::ring)}, world(), stream);
+    Trial trial({.overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer)}, world(), stream);
     for (const std::int64_t length : {8, 2, 16, 3, 1}) {
         trial.check_step(length, stream);
     }
@@ -36,7 +36,7 @@ TEST_CASE("micro-batches of two layers are in flight at once", "[layers]") {
     const LayerCase layer_case{.type = GENERATE(column, row, mlp),
                                .dtype = DType::bf16,
                                .f32_gradients = true,
-                               .overlap = Overlap::ring,
+                               .overlap = GENERATE(Overlap::ring, Overlap::peer),
                                .accumulate = true};
     Stream stream = device().make_stream();
     Trial first(layer_case, world(), stream, 1);
@@ -79,7 +79,7 @@ TEST_CASE("backward takes a recomputed x, another strategy and another stream", 
     fill(batch.x.tensor, 1e9, stream);
     other.wait(stream.record());
     delay(other);
-    trial.backward(batch, other, {.x = recomputed, .overlap = Overlap::ring});
+    trial.backward(batch, other, {.x = recomputed, .overlap = GENERATE(Overlap::ring, Overlap::peer)});
     // These would take over the saved activations if those had been freed on forward's stream.
     std::vector<Tensor> squatters;
     for (int count = 0; count < 8; ++count) {
@@ -108,7 +108,7 @@ TEST_CASE("layers on two subgroups do not mix", "[layers]") {
     const int color = world().rank() % 2;
     const Group group = world().split(color);
     Stream stream = device().make_stream();
-    for (const Overlap overlap : {Overlap::off, Overlap::ring}) {
+    for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
         Trial(LayerCase{.overlap = overlap}, group, stream, static_cast<std::uint64_t>(color))
             .check_step(5 + color, stream);
     }
@@ -117,7 +117,7 @@ TEST_CASE("layers on two subgroups do not mix", "[layers]") {
 TEST_CASE("an MLP works in place on a residual stream", "[layers][mlp]") {
     const LayerCase layer_case{.out = 9,
                                .sequence_parallel = GENERATE(false, true),
-                               .overlap = GENERATE(Overlap::off, Overlap::ring)};
+                               .overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer)};
     Stream stream = device().make_stream();
     Trial trial(layer_case, world(), stream);
     MicroBatch batch = trial.make_batch(7, 1, stream);

@@ -28,6 +28,7 @@ struct Probe {
         auto roster = std::make_shared<detail::Roster>();
         roster->job = job;
         roster->world_ranks = {0, 1};
+        job->settle(device, {{.host = 1}, {.host = 2}});
         state = detail::GroupState::make(roster, device);
     }
 

@@ -61,7 +61,7 @@ void check_matmuls(std::int64_t length, std::int64_t width, std::int64_t inner, 
 /// The rows that a callback should be given in turn, from the rank `first` ahead on.
 std::vector<Range> expected_steps(Overlap overlap, std::int64_t total, int first, int stride) {
     std::vector<Range> steps{{0, total}};
-    if (overlap == Overlap::ring) {
+    if (overlap != Overlap::off) {
         const int ranks = world().size();
         steps.clear();
         for (int step = 0; step < ranks; ++step) {
@@ -73,7 +73,7 @@ std::vector<Range> expected_steps(Overlap overlap, std::int64_t total, int first
 }
 
 TEST_CASE("the pipelines' matmuls are exact on zeros and ones", "[pipeline]") {
-    for (const Overlap overlap : {Overlap::off, Overlap::ring}) {
+    for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
         check_matmuls(12, 16, 8, DType::f32, overlap);
         check_matmuls(7, 15, 9, DType::f16, overlap);
         check_matmuls(1, 15, 2, DType::bf16, overlap);
@@ -85,11 +85,11 @@ TEST_CASE("the pipelines' matmuls are exact at full size", "[pipeline][gpu][larg
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
         // With many ranks on one GPU, each shape takes one strategy.
         const bool is_brief = context().shares_gpus() && world().size() > 2;
-        for (const Overlap overlap : {Overlap::off, Overlap::ring}) {
+        for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
             if (!is_brief || overlap == Overlap::off) {
                 check_matmuls(1024, 512, 256, dtype, overlap);
             }
-            if (!is_brief || overlap == Overlap::ring) {
+            if (!is_brief || overlap != Overlap::off) {
                 check_matmuls(1023, 511, 257, dtype, overlap);
             }
         }
@@ -97,7 +97,7 @@ TEST_CASE("the pipelines' matmuls are exact at full size", "[pipeline][gpu][larg
 }
 
 TEST_CASE("a gather's callback reads each row once, own rows first", "[pipeline]") {
-    const Overlap overlap = GENERATE(Overlap::off, Overlap::ring);
+    const Overlap overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer);
     const std::int64_t total = GENERATE(2, 11);
     Stream stream = device().make_stream();
     const Matrix values = random_matrix(total, 5, DType::bf16, 1);
@@ -121,7 +121,7 @@ TEST_CASE("a gather's callback reads each row once, own rows first", "[pipeline]
 }
 
 TEST_CASE("a reduction's callback writes each row once, own rows last, however late", "[pipeline]") {
-    const Overlap overlap = GENERATE(Overlap::off, Overlap::ring);
+    const Overlap overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer);
     const bool to_all = GENERATE(false, true);
     constexpr std::int64_t total = 7;
     Stream stream = device().make_stream();
@@ -141,12 +141,13 @@ TEST_CASE("a reduction's callback writes each row once, own rows last, however l
     (to_all ? compute_and_all_reduce : compute_and_reduce_scatter)(
         world(), produce, {wide, narrow}, stream, {.total_tokens = total, .overlap = overlap});
     const Matrix sums = scaled(values.rows(rows), world().size() * (world().size() + 1) / 2.0);
-    CHECK(steps == expected_steps(overlap, total, 1, 1));
+    const bool is_small_all_reduce = to_all && overlap == Overlap::peer;
+    CHECK(steps == expected_steps(is_small_all_reduce ? Overlap::off : overlap, total, 1, 1));
     CHECK(matches(wide, sums, exact, stream));
     CHECK(matches(narrow, sums.columns({2, 3}), exact, stream));
 }
 
-TEST_CASE("the ring sums in fp32", "[pipeline]") {
+TEST_CASE("the ring and peer memory sum in fp32", "[pipeline]") {
     // Row r has its 256 on rank r, and 1 elsewhere. In bf16, 256 + 1 is 256.
     const int ranks = world().size();
     Stream stream = device().make_stream();
@@ -156,7 +157,7 @@ TEST_CASE("the ring sums in fp32", "[pipeline]") {
     const GuardedTensor y({ranks, 1}, DType::bf16, stream);
     compute_and_all_reduce(
         world(), [&](const PipelineStep& step) { copy(term.rows(step.rows), step.views[0], step.stream); },
-        {y}, stream, {.overlap = Overlap::ring});
+        {y}, stream, {.overlap = GENERATE(Overlap::ring, Overlap::peer)});
     CHECK(matches(y, Matrix(ranks, 1, rounded(255 + ranks, DType::bf16)), exact, stream));
 }
 
@@ -167,13 +168,13 @@ TEST_CASE("the automatic strategy overlaps only large gathers", "[pipeline]") {
         return static_cast<int>(make_gather_pipeline(world(), x, stream)->steps().size());
     };
     CHECK(steps_for(8, 7168) == 1);
-    CHECK(steps_for(256, 7168) == 1);
+    CHECK(steps_for(128, 7168) == 1);
     CHECK(steps_for(1024, 16) == 1);
     CHECK(steps_for(1024, 1024) == world().size());
 }
 
 TEST_CASE("gemm runs the pipelines' schedules", "[pipeline]") {
-    const PipelineOptions options{.overlap = GENERATE(Overlap::off, Overlap::ring)};
+    const PipelineOptions options{.overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer)};
     const std::int64_t total = std::int64_t{2} * world().size();
     Stream stream = device().make_stream();
     const Matrix values = random_integers(total, 8, -2, 2, 1);
@@ -204,6 +205,7 @@ TEST_CASE("gemm runs the pipelines' schedules", "[pipeline]") {
 }
 
 TEST_CASE("a callback that throws leaves the queued work sound", "[pipeline]") {
+    const Overlap overlap = GENERATE(Overlap::ring, Overlap::peer);
     Stream stream = device().make_stream();
     const Tensor x({4, 64}, DType::f32, stream);
     fill(x, 1, stream);
@@ -211,13 +213,13 @@ TEST_CASE("a callback that throws leaves the queued work sound", "[pipeline]") {
         stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
     }
     const auto refuse = [](const PipelineStep&) { throw std::logic_error("from the callback"); };
-    CHECK_THROWS_NAMING(all_gather_and_compute(world(), {x}, refuse, stream, {.overlap = Overlap::ring}),
+    CHECK_THROWS_NAMING(all_gather_and_compute(world(), {x}, refuse, stream, {.overlap = overlap}),
                         std::logic_error, "from the callback");
 
     // This is likely to take the memory of the pipeline's buffer, into which late rows must no longer arrive.
     const Tensor successor({std::int64_t{4} * world().size(), 64}, DType::f32, stream);
     fill(successor, 2, stream);
-    check_matmuls(5, 8, 8, DType::f32, Overlap::ring);
+    check_matmuls(5, 8, 8, DType::f32, overlap);
     CHECK(matches(successor, Matrix(successor.size(0), 64, 2), exact, stream));
 }
 

@@ -47,6 +47,7 @@ def test_column(
     [
         (1, (5,), ""),
         pytest.param(2, (5, 3), "--overlap ring", marks=quick),
+        pytest.param(3, (5, 3), "--overlap peer", marks=quick),
         (3, (4, 2, 2), "--sequence-parallel off --multiple-of 8"),
         (4, (1,), "--overlap off"),
     ],
@@ -62,6 +63,7 @@ def test_row(weft: Launcher, ranks: int, tokens: tuple[int, ...], flags: str) ->
         (1, (5,), "f32", "gelu", "b1 b2 dy", "--recompute 1"),
         (2, (97,), "f32", "relu", "b2 dy", "--sequence-parallel off"),
         (3, (7, 2), "f32", "sqrelu", "b1 dy", "--overlap ring --recompute 2"),
+        (3, (7, 2), "f32", "sqrelu", "b1 dy", "--overlap peer"),
         pytest.param(4, (33,), "bf16", "swiglu", "wg dy", "--multiple-of 8", marks=quick),
         (3, (2,), "f32", "geglu", "wg bg b2 dy", "--overlap off"),
         (2, (0,), "f32", "gelu-tanh", "b1 b2 dy", ""),

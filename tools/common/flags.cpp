@@ -37,7 +37,10 @@ Choices<Activation> activations() {
 }
 
 Choices<Overlap> overlaps() {
-    return {{"auto", Overlap::automatic}, {"off", Overlap::off}, {"ring", Overlap::ring}};
+    return {{"auto", Overlap::automatic},
+            {"off", Overlap::off},
+            {"ring", Overlap::ring},
+            {"peer", Overlap::peer}};
 }
 
 Flags::Flags(const std::string& program, const std::string& description)

@@ -7,7 +7,7 @@
 namespace weft::detail {
 
 /// Whether a flag has risen to `epoch`. Epochs wrap around, and ranks are never 2^31 of them apart.
-WEFT_HOST_DEVICE inline bool has_reached(std::uint32_t flag, std::uint32_t epoch) {
+WEFT_HOST_DEVICE bool has_reached(std::uint32_t flag, std::uint32_t epoch) {
     return static_cast<std::int32_t>(flag - epoch) >= 0;
 }
 

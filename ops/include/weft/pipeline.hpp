@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <weft/gemm.hpp>
@@ -18,9 +19,13 @@
 namespace weft {
 
 enum class Overlap : std::uint8_t {
-    automatic,  ///< Chosen from the global shape and the size of the group, so alike on all ranks.
+    automatic,  ///< Chosen from the global shape and the group, alike on all ranks: see explain_overlap.
     off,        ///< One collective, before or after the computation on all rows.
     ring,       ///< One rank's rows travel while another's are computed. Sums are in fp32 and in rank order.
+    /// As the ring, and with its bits, but through memory that the ranks of one machine map from each other.
+    /// The first call, and any that needs more staging than those before it, waits on the host for all ranks.
+    /// Throws InvalidArgument, with the reason, if the group cannot have it.
+    peer,
 };
 
 struct PipelineOptions {
@@ -48,7 +53,7 @@ void all_gather_matmul(const Group& group, const TensorView& x, const TensorView
 void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
                            const TensorView& y, Stream& stream, const PipelineOptions& options = {});
 
-/// What a callback works on: one rank's rows under Overlap::ring, and all under Overlap::off. Never none.
+/// What a callback works on: one rank's rows, or all under Overlap::off and in a small all-reduce. Never none.
 struct PipelineStep {
     /// One [rows.size(), features] per tensor of the call. Valid for work that the callback queues.
     std::vector<TensorView> views{};
@@ -81,8 +86,9 @@ void compute_and_all_reduce(const Group& group, const PipelineCallback& produce,
 ///     gemm(gather->buffer(), weight, y, stream, {.schedule = gather.get()});
 ///     gather->finish(stream);
 ///
-/// Making one communicates nothing; start() does, and may be called again to no effect. Use it on the stream
-/// that made it, and keep its x or y valid until finish(). It may be destroyed while work is queued.
+/// Making one is collective, but moves no rows; start() does, and may be called again to no effect. Use it on
+/// the stream that made it, and keep its x or y valid until finish(). It may be destroyed while work is
+/// queued.
 class Pipeline : public RowSchedule {
 public:
     /// [tokens, features]. In a group of one rank it is x or y itself.
@@ -98,5 +104,24 @@ std::unique_ptr<Pipeline> make_reduce_scatter_pipeline(const Group& group, const
                                                        Stream& stream, const PipelineOptions& options = {});
 std::unique_ptr<Pipeline> make_all_reduce_pipeline(const Group& group, const TensorView& y, Stream& stream,
                                                    const PipelineOptions& options = {});
+
+enum class PipelineKind : std::uint8_t { gather, reduce_scatter, all_reduce };
+
+struct OverlapChoice {
+    Overlap overlap = Overlap::off;  ///< Never automatic.
+    std::string reason{};
+};
+
+/// The strategy that a pipeline takes for an activation whose rows of all ranks have the shape `whole`, and
+/// why. Collective; like the pipeline, it may have to set peer memory up, and then waits on the host.
+OverlapChoice explain_overlap(const Group& group, PipelineKind kind, const Shape& whole, DType dtype,
+                              Stream& stream, Overlap requested = Overlap::automatic);
+
+/// Grows the group's staging now for every layer, and every pipeline of one tensor, in which no rank holds
+/// more bytes than it would of `whole`. None of them then waits on the host for staging, or is refused during
+/// a graph capture. Collective, and waits on the host. It does nothing if `requested` would never take peer
+/// memory.
+void reserve_overlap(const Group& group, const Shape& whole, DType dtype, Stream& stream,
+                     Overlap requested = Overlap::automatic);
 
 }  // namespace weft

@@ -16,7 +16,7 @@ ColumnBackward::ColumnBackward(const BackwardCall& call, std::span<const LinearT
                            .b = weights.views(),
                            .y = dx.as_matrix(),
                            .addends = {.residual = options.residual_gradient.as_matrix()},
-                           .overlap = unless_hidden(call.overlap, any_weight_gradient(linears)),
+                           .overlap = hidden_if(any_weight_gradient(linears), call.overlap),
                            .policy = call.policy},
             stream);
     }

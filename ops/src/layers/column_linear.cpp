@@ -166,10 +166,9 @@ void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& ten
     BackwardCall call(column_kind, saved, stream, options);
     check_backward(call, tensors, dys, dx, options);
 
-    const auto gather =
-        any_weight_gradient(tensors)
-            ? gather_pipeline(call.tokens, call.x.as_matrix(), unless_hidden(call.overlap, true), stream)
-            : nullptr;
+    const auto gather = any_weight_gradient(tensors) ? gather_pipeline(call.tokens, call.x.as_matrix(),
+                                                                       hidden_if(true, call.overlap), stream)
+                                                     : nullptr;
     const WorkingWeights weights = dx ? WorkingWeights(tensors, call.x.dtype(), stream) : WorkingWeights();
     ColumnBackward gradients(call, tensors, weights, gather.get(), as_matrices(dys), dx, stream, options);
 

@@ -125,11 +125,10 @@ private:
             contracting_ = WorkingWeights({&tensors.down, 1}, dtype, stream);
         }
         if (needs_.x) {
-            x_ = gather_pipeline(tokens, call.x.as_matrix(), unless_hidden(call.overlap, !needs_.replay),
-                                 stream);
+            x_ = gather_pipeline(tokens, call.x.as_matrix(), hidden_if(!needs_.replay, call.overlap), stream);
         }
-        dy_ = gather_pipeline(tokens, dy.as_matrix(),
-                              unless_hidden(call.overlap, needs_.replay || !needs_.dz), stream);
+        dy_ = gather_pipeline(tokens, dy.as_matrix(), hidden_if(needs_.replay || !needs_.dz, call.overlap),
+                              stream);
     }
 
     /// Overwrites z and g with their gradients. The same pass gives those of their biases, and rebuilds h.

@@ -86,8 +86,7 @@ void row_linear_backward(Saved&& saved, const LinearTensors& tensors, const Tens
         saved = {};
         return;
     }
-    const auto gather =
-        gather_pipeline(call.tokens, dy.as_matrix(), unless_hidden(call.overlap, !dx), stream);
+    const auto gather = gather_pipeline(call.tokens, dy.as_matrix(), hidden_if(!dx, call.overlap), stream);
     const WorkingWeights weights = dx ? WorkingWeights(linears, dy.dtype(), stream) : WorkingWeights();
     std::optional<PreparedGemm> input_gradient;
     if (dx) {

@@ -16,21 +16,21 @@ using Pipelines = std::vector<std::unique_ptr<Pipeline>>;
 struct Batch {
     Tokens tokens;
     std::vector<TensorView> matrices;
-    Overlap overlap;
+    detail::OverlapRequest overlap;
 };
 
 Batch make_batch(const Check& check, const Group& group, Spread spread, std::string_view name,
                  const std::vector<TensorView>& views, const PipelineOptions& options) {
     check.that(!views.empty(), "no {} was given", name);
     const Tokens tokens = Tokens::of_own(check, group, spread, name, views[0], options.total_tokens);
-    std::int64_t row_bytes = 0;
+    detail::OverlapRequest request(options.overlap);
     for (const TensorView& view : views) {
         check.input(name, view);
         check.that(view.axes() == views[0].axes() && view.shape() == tokens.own_shape(view.size(-1)),
                    "one {} is {} and another {}, but they must hold the same tokens", name, views[0], view);
-        row_bytes += view.size(-1) * size_of(view.dtype());
+        request.row_bytes += detail::row_bytes_of(view);
     }
-    return {tokens, detail::as_matrices(views), detail::choose_overlap(options.overlap, tokens, row_bytes)};
+    return {tokens, detail::as_matrices(views), request};
 }
 
 Pipelines make_gathers(const Group& group, const std::vector<TensorView>& xs, Stream& stream,

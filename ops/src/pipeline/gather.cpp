@@ -4,7 +4,7 @@
 
 #include <weft/copy.hpp>
 
-#include "pipeline/pipelines.hpp"
+#include "pipeline/peer_pipelines.hpp"
 
 namespace weft::detail {
 namespace {
@@ -79,12 +79,19 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Pipeline> gather_pipeline(const Tokens& tokens, const TensorView& x, Overlap overlap,
-                                          Stream& stream) {
+std::unique_ptr<Pipeline> gather_pipeline(const Tokens& tokens, const TensorView& x,
+                                          const OverlapRequest& request, Stream& stream) {
     if (tokens.group().size() == 1 || tokens.spread() == Spread::replicated) {
         return std::make_unique<BasicPipeline>(x);
     }
-    if (choose_overlap(overlap, tokens, x.size(1) * size_of(x.dtype())) == Overlap::ring) {
+    const Overlap overlap =
+        choose_strategy(request, PipelineKind::gather, tokens, row_bytes_of(x), stream).overlap;
+    if (overlap == Overlap::peer) {
+        if (auto pipeline = peer_gather(tokens, x, request, stream)) {
+            return pipeline;
+        }
+    }
+    if (overlap != Overlap::off) {
         return std::make_unique<RingGather>(tokens, x, stream);
     }
     return std::make_unique<CollectiveGather>(tokens, x, stream);

@@ -17,7 +17,7 @@ struct ReducedProduct {
     std::vector<TensorView> b{};  ///< [k_l, n]
     TensorView y{};
     LinearEpilogue addends{};
-    Overlap overlap = Overlap::automatic;
+    OverlapRequest overlap = Overlap::automatic;
     GemmPolicy policy{};
     TensorView a_scale{};  ///< As in GemmProblem.
     std::vector<TensorView> b_scales{};

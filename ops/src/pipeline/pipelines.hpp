@@ -2,24 +2,15 @@
 
 // The pipelines as layers use them: on validated matrices, and with a bias and a residual.
 
-#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include <weft/pipeline.hpp>
 
+#include "pipeline/strategy.hpp"
 #include "pipeline/tokens.hpp"
 
 namespace weft::detail {
-
-/// The strategy that a request stands for when each token has `row_bytes`. Never Overlap::automatic.
-Overlap choose_overlap(Overlap requested, const Tokens& tokens, std::int64_t row_bytes);
-
-/// What to request when `hidden`, that is, when other work covers the communication or no work follows its
-/// schedule. Cutting it into chunks then gains nothing.
-constexpr Overlap unless_hidden(Overlap requested, bool hidden) {
-    return hidden && requested == Overlap::automatic ? Overlap::off : requested;
-}
 
 /// A pipeline's buffer and steps. By itself it is the pipeline that has nothing to communicate.
 class BasicPipeline : public Pipeline {
@@ -51,8 +42,8 @@ private:
 };
 
 /// A pipeline whose buffer gets all rows of x, of which this rank holds its own.
-std::unique_ptr<Pipeline> gather_pipeline(const Tokens& tokens, const TensorView& x, Overlap overlap,
-                                          Stream& stream);
+std::unique_ptr<Pipeline> gather_pipeline(const Tokens& tokens, const TensorView& x,
+                                          const OverlapRequest& request, Stream& stream);
 
 struct Reduction {
     std::unique_ptr<Pipeline> pipeline{};
@@ -62,6 +53,6 @@ struct Reduction {
 /// A pipeline that leaves in y this rank's own rows of the sum of all ranks' buffers, plus the bias and the
 /// residual of `addends`, each counted once. The residual is shaped like y, and may be the same view.
 Reduction reduce_pipeline(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends,
-                          Overlap overlap, Stream& stream);
+                          const OverlapRequest& request, Stream& stream);
 
 }  // namespace weft::detail

@@ -1,18 +1,18 @@
 // Compute, then reduce: scattered, or to all.
 
+#include "pipeline/reduce.hpp"
+
 #include <utility>
 
-#include "pipeline/pipelines.hpp"
+#include "pipeline/peer_pipelines.hpp"
 #include "sum.hpp"
 
 namespace weft::detail {
-namespace {
 
 Tensor make_terms(const Tokens& tokens, const TensorView& y, Stream& stream) {
     return {{tokens.total(), y.size(1)}, y.dtype(), stream};
 }
 
-/// y = the terms in order, then the bias, then the residual.
 void sum_with_addends(std::vector<TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
                       Stream& stream) {
     terms.push_back(addends.bias.broadcast_to(y.shape()));
@@ -20,42 +20,7 @@ void sum_with_addends(std::vector<TensorView> terms, const LinearEpilogue& adden
     sum_in_order(terms, y, stream);
 }
 
-/// Sends each step's rows off as it is released. Steps out of order would mix up the ranks' rows.
-class Reduce : public BasicPipeline {
-public:
-    /// The buffer is a TensorView to borrow or a Tensor to own.
-    template <class Storage>
-    Reduce(Tokens tokens, Storage buffer) : BasicPipeline(std::move(buffer)), tokens_(std::move(tokens)) {}
-
-    void release(std::size_t step, Stream& stream) final {
-        check().that(step == released_ && step < steps().size(),
-                     "step {} was released after {} of the {} steps", step, released_, steps().size());
-        ++released_;
-        send(step, stream);
-    }
-
-    void finish(Stream& stream) final {
-        check().that(released_ == steps().size(), "finish() came after only {} of the {} steps", released_,
-                     steps().size());
-        if (!std::exchange(finished_, true)) {
-            collect(stream);
-        }
-    }
-
-protected:
-    const Tokens& tokens() const { return tokens_; }
-    bool is_scattered() const { return tokens_.spread() == Spread::scattered; }
-
-private:
-    virtual void send(std::size_t step, Stream& stream) = 0;
-    virtual void collect(Stream& stream) = 0;
-
-    Check check() const { return {"reduce pipeline", tokens_.group().device()}; }
-
-    Tokens tokens_;
-    std::size_t released_ = 0;
-    bool finished_ = false;
-};
+namespace {
 
 /// One collective straight into y. With a residual it is in place, and a last pass adds `addends`.
 class CollectiveReduce final : public Reduce {
@@ -166,11 +131,20 @@ private:
 }  // namespace
 
 Reduction reduce_pipeline(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends,
-                          Overlap overlap, Stream& stream) {
+                          const OverlapRequest& request, Stream& stream) {
     if (tokens.group().size() == 1) {
         return {.pipeline = std::make_unique<BasicPipeline>(y), .epilogue = addends};
     }
-    if (choose_overlap(overlap, tokens, y.size(1) * size_of(y.dtype())) == Overlap::ring) {
+    const PipelineKind kind =
+        tokens.spread() == Spread::scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
+    const Strategy strategy = choose_strategy(request, kind, tokens, row_bytes_of(y), stream);
+    if (strategy.overlap == Overlap::peer) {
+        const auto make = strategy.is_small_all_reduce ? small_all_reduce : peer_reduce;
+        if (auto pipeline = make(tokens, y, addends, request, stream)) {
+            return {.pipeline = std::move(pipeline)};
+        }
+    }
+    if (strategy.overlap != Overlap::off && !strategy.is_small_all_reduce) {
         return {.pipeline = std::make_unique<RingReduce>(tokens, y, addends, stream)};
     }
     if (addends.residual) {

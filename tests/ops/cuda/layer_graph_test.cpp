@@ -74,5 +74,17 @@ TEST_CASE("a captured Domino step replays on new inputs", "[domino][gpu]") {
     }
 }
 
+TEST_CASE("a captured step over peer memory replays on new inputs", "[layers][peer][gpu]") {
+    check_replays({.length = 35,
+                   .in = 64,
+                   .hidden = 192,
+                   .out = 64,
+                   .multiple_of = 8,
+                   .dtype = DType::bf16,
+                   .sequence_parallel = GENERATE(true, false),
+                   .overlap = Overlap::peer,
+                   .path = GemmPath::hopper});
+}
+
 }  // namespace
 }  // namespace weft::test

@@ -1,0 +1,155 @@
+// Peer memory on GPUs: CUDA IPC, copy engines, and two kernels.
+
+#include "peer/peer_backend.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <new>
+#include <utility>
+
+#include <weft/cuda_interop.hpp>
+
+#include "backend.hpp"
+#include "check.hpp"
+#include "cuda/cuda_support.hpp"
+#include "cuda/peer_kernels.hpp"
+#include "watchdog.hpp"
+
+namespace weft::detail {
+namespace {
+
+/// Turns a kernel's report that it is overdue into the job's failure, and that into the end of all waits.
+class Alarm final : public Watched {
+public:
+    struct Words {
+        std::uint64_t overdue = 0;
+        std::uint32_t abort = 0;
+    };
+
+    Alarm(std::shared_ptr<const Roster> roster, Bytes memory)
+        : roster_(std::move(roster)), memory_(std::move(memory)), words_(*new(memory_.get()) Words) {}
+
+    void set_control(const Control* control) { control_ = control; }
+
+    WaitLimit limit() const {
+        // A longer timeout would not fit in nanoseconds.
+        constexpr std::chrono::milliseconds longest = std::chrono::years(100);
+        const std::chrono::nanoseconds timeout = std::min(roster_->job->timeout(), longest);
+        return {&words_.abort, &words_.overdue, static_cast<std::uint64_t>(timeout.count())};
+    }
+
+    void inspect() override {
+        if (const std::uint64_t flag = std::atomic_ref(words_.overdue).load(); flag != 0) {
+            peer_operation(roster_).throw_timeout(blame(control_, std::bit_cast<const void*>(flag)));
+        }
+    }
+
+    void release() noexcept override { std::atomic_ref(words_.abort).store(1); }
+
+private:
+    std::shared_ptr<const Roster> roster_;
+    Bytes memory_;
+    Words& words_;
+    std::atomic<const Control*> control_ = nullptr;
+};
+
+class CudaBackend final : public PeerBackend {
+public:
+    explicit CudaBackend(const std::shared_ptr<const Roster>& roster)
+        : job_(roster->job),
+          device_(job_->device()),
+          alarm_(std::make_shared<Alarm>(roster, allocate_on_host(sizeof(Alarm::Words)))),
+          watchdog_(job_) {
+        const CurrentGpu current(device_);
+        check(load_peer_kernels(), "loading kernels");
+        check(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, device_.location().index),
+              "cudaDeviceGetAttribute");
+        watchdog_.watch(alarm_);
+    }
+
+    /// Whatever still waits has been abandoned.
+    ~CudaBackend() override { alarm_->release(); }
+
+    SharedBytes allocate(std::int64_t bytes) override {
+        // A handle exposes the driver's whole block, which smaller allocations would share with others.
+        constexpr std::int64_t block = std::int64_t{2} << 20;
+        const CurrentGpu current(device_);
+        void* data = nullptr;
+        check(cudaMalloc(&data, static_cast<std::size_t>(ceil_div(bytes, block) * block)), "cudaMalloc");
+        SharedBytes shared{.data = own(data, cudaFree)};
+        cudaIpcMemHandle_t handle{};
+        check(cudaIpcGetMemHandle(&handle, data), "cudaIpcGetMemHandle");
+        shared.handle = std::bit_cast<MemoryHandle>(handle);
+        return shared;
+    }
+
+    Bytes map(const MemoryHandle& handle, std::int64_t /*bytes*/) override {
+        const CurrentGpu current(device_);
+        void* data = nullptr;
+        check(cudaIpcOpenMemHandle(&data, std::bit_cast<cudaIpcMemHandle_t>(handle),
+                                   cudaIpcMemLazyEnablePeerAccess),
+              "cudaIpcOpenMemHandle");
+        return own(data, cudaIpcCloseMemHandle);
+    }
+
+    Bytes allocate_on_host(std::int64_t bytes) override {
+        const CurrentGpu current(device_);
+        void* data = nullptr;
+        check(cudaHostAlloc(&data, static_cast<std::size_t>(bytes), cudaHostAllocMapped), "cudaHostAlloc");
+        return own(data, cudaFreeHost);
+    }
+
+    void set_control(const Control* control) override { alarm_->set_control(control); }
+
+    void run(const FlagStep& step, Stream& stream) override {
+        const CurrentGpu current(device_);
+        check(launch_flag_step(step, wait_limit(), cuda_handle(stream)), "the kernel that waits for peers");
+    }
+
+    void run(const SmallAllReduce& job, Stream& stream) override {
+        const CurrentGpu current(device_);
+        check(launch_small_all_reduce(job, wait_limit(), cuda_handle(stream)), "the small all-reduce");
+    }
+
+    void copy_flag(const std::uint32_t* source, std::uint32_t* flag, Stream& stream) override {
+        stream.backend().transfer(source, flag, sizeof(*flag));
+    }
+
+    WaitLimit wait_limit() const override { return alarm_->limit(); }
+    int sm_count() const override { return sm_count_; }
+
+    std::uint64_t capture_id(const Stream& stream) const override {
+        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+        unsigned long long id = 0;
+        check(cudaStreamGetCaptureInfo(cuda_handle(stream), &status, &id), "cudaStreamGetCaptureInfo");
+        return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+    }
+
+private:
+    void check(cudaError_t status, const char* call) const { check_cuda(status, call, device_); }
+
+    Bytes own(void* data, cudaError_t (*release)(void*)) const {
+        return {static_cast<std::byte*>(data), [job = job_, release](std::byte* owned) {
+                    const CurrentGpu current(job->device());
+                    const OutsideCapture outside;
+                    if (!job->has_failed() && release(owned) != cudaSuccess) {
+                        cudaGetLastError();
+                    }
+                }};
+    }
+
+    std::shared_ptr<Job> job_;
+    Device device_;
+    int sm_count_ = 0;
+    std::shared_ptr<Alarm> alarm_;
+    Watchdog watchdog_;
+};
+
+}  // namespace
+
+std::unique_ptr<PeerBackend> make_cuda_peer_backend(const std::shared_ptr<const Roster>& roster) {
+    return std::make_unique<CudaBackend>(roster);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,190 @@
+#include "peer/exchange.hpp"
+
+#include <utility>
+
+#include <weft/copy.hpp>
+
+#include "peer/absent_peers.hpp"
+#include "pending.hpp"
+
+namespace weft::detail {
+
+PeerExchange::PeerExchange(const Group& group, PeerMemory::Kind kind, std::int64_t shard_bytes,
+                           Stream& stream)
+    : memory_(PeerMemory::of(group, stream)),
+      kind_(kind),
+      stream_(stream.backend().shared_from_this()),
+      index_(memory_->open(group, kind, shard_bytes, stream)) {}
+
+PeerExchange::~PeerExchange() {
+    try {
+        end();
+    } catch (...) {
+        memory_->roster().job->fail(std::current_exception());
+    }
+}
+
+void PeerExchange::begin() {
+    if (std::exchange(has_begun_, true)) {
+        return;
+    }
+    capture_ = memory_->backend().capture_id(stream_);
+    memory_->begin_use(memory_->channel(kind_, *index_), stream_);
+    FlagStep step = with_all(nullptr, &ChannelWords::consumed);
+    step.advance = true;
+    memory_->backend().run(step, stream_);
+}
+
+void PeerExchange::end() {
+    if (!index_ || std::exchange(has_ended_, true)) {
+        return;
+    }
+    // What was begun in a capture that is over never ran, and its events mean nothing.
+    if (has_begun_ && capture_ == memory_->backend().capture_id(stream_)) {
+        join_lane();
+        if (kind_ == PeerMemory::Kind::scatter) {  // A gather's copy engine has said so already.
+            memory_->backend().run(with_all(&ChannelWords::consumed, nullptr), stream_);
+        }
+        memory_->end_use(memory_->channel(kind_, *index_), stream_);
+    }
+    memory_->close(kind_, *index_);
+}
+
+const std::uint32_t* PeerExchange::flag_from(int peer, Flags flags) const {
+    return memory_->absent() != nullptr ? epoch() : &(own().*flags)[peer];
+}
+
+FlagStep PeerExchange::with_all(Flags raised, Flags awaited) const {
+    FlagStep step{.epoch = &own().epoch};
+    for (int peer = 0; peer < size(); ++peer) {
+        if (peer != rank()) {
+            step.signals[peer] = raised != nullptr ? &(words(peer).*raised)[rank()] : nullptr;
+            step.waits[peer] = awaited != nullptr ? flag_from(peer, awaited) : nullptr;
+        }
+    }
+    return step;
+}
+
+Stream& PeerExchange::fork() {
+    wait_for_success(memory_->lane(), stream_.record(), stream_.device().backend().failure());
+    return memory_->lane();
+}
+
+void PeerExchange::wait_for_lane(const Event& event) {
+    wait_for_success(stream_, event, memory_->lane().device().backend().failure());
+}
+
+void PeerExchange::join_lane() {
+    if (lane_done_) {
+        wait_for_lane(*lane_done_);
+        lane_done_.reset();
+    }
+}
+
+void GatherExchange::start(const TensorView& shard, const TensorView& whole, const Partition& rows) {
+    if (has_begun()) {
+        return;
+    }
+    PeerBackend& backend = memory().backend();
+    const TensorView outbox(region().of(rank()), shard.dtype(), shard.shape(), shard.location());
+    begin();
+    copy(shard, outbox, stream());
+    // Waiting here rather than on the lane leaves the lane nothing that needs an SM.
+    backend.run(with_all(&ChannelWords::offered, &ChannelWords::offered), stream());
+    Stream& lane = fork();
+    copy(shard, whole.rows(rows.range(rank())), stream());
+
+    for (int distance = 1; distance < size(); ++distance) {
+        const int peer = (rank() + size() - distance) % size();
+        const TensorView target = whole.rows(rows.range(peer));
+        if (AbsentPeers* absent = memory().absent()) {
+            absent->trade(outbox, target, peer, lane);
+        } else if (target.bytes() > 0) {
+            lane.backend().transfer(region().of(peer), target.data(), target.bytes());
+        }
+        // The epoch comes from where this rank has just left it, since a copy within one GPU takes an SM.
+        backend.copy_flag(&words(peer).offered[rank()], &own().arrived[peer], lane);
+        arrivals_.push_back(lane.record());
+    }
+    for (int peer = 0; peer < size(); ++peer) {
+        if (peer != rank()) {
+            backend.copy_flag(epoch(), &words(peer).consumed[rank()], lane);
+        }
+    }
+    mark_lane();
+}
+
+void GatherExchange::await_rows(int distance) {
+    if (distance > 0) {
+        wait_for_lane(arrivals_.at(distance - 1));
+    }
+}
+
+TensorView ScatterExchange::slot(int owner, int source, const TensorView& like) const {
+    // A slot's place does not depend on the shape, so a late term of an exchange that was given up can only
+    // land where its own sender will write next.
+    const std::int64_t place = (source + size() - owner - 1) % size();
+    if (const AbsentPeers* absent = memory().absent(); absent != nullptr && owner == rank() && !is_staged()) {
+        return absent->data_of(source, like.shape(), like.dtype());
+    }
+    return {region().of(owner) + place * (region().bytes / (size() - 1)), like.dtype(), like.shape(),
+            like.location()};
+}
+
+void ScatterExchange::send(int owner, const TensorView& term, std::int64_t own_bytes) {
+    fork();
+    put(owner, term, own_bytes);
+}
+
+void ScatterExchange::put(int owner, const TensorView& term, std::int64_t own_bytes) {
+    Stream& lane = memory().lane();
+    if (is_staged()) {
+        const int source = (2 * rank() + size() - owner) % size();
+        const TensorView incoming(region().of(rank()), DType::u8, {own_bytes}, term.location());
+        memory().absent()->trade(term, slot(rank(), source, incoming), source, lane);
+    } else if (term.bytes() > 0) {
+        lane.backend().transfer(term.data(), slot(owner, rank(), term).data(), term.bytes());
+    }
+    memory().backend().copy_flag(epoch(), &words(owner).arrived[rank()], lane);
+    mark_lane();
+}
+
+void ScatterExchange::await_slots() {
+    if (is_staged()) {
+        join_lane();
+    }
+    memory().backend().run(with_all(nullptr, &ChannelWords::arrived), stream());
+}
+
+bool ScatterExchange::is_staged() const {
+    return memory().absent() != nullptr && memory().absent()->link() == SyntheticLink::host;
+}
+
+std::uint32_t* ScatterExchange::signal(int owner) const {
+    return is_staged() ? &own().stored[owner] : &words(owner).arrived[rank()];
+}
+
+void ScatterExchange::prepare_stores(const Partition& rows) {
+    begin();
+    FlagStep step{.epoch = &own().epoch};
+    bool has_signals = false;
+    for (int owner = 0; owner < size(); ++owner) {
+        if (owner != rank() && rows.size(owner) == 0) {
+            step.signals[owner] = signal(owner);
+            has_signals = true;
+        }
+    }
+    if (has_signals) {
+        memory().backend().run(step, stream());
+    }
+    if (is_staged()) {
+        fork();
+    }
+}
+
+void ScatterExchange::forward(int owner, const TensorView& term, std::int64_t own_bytes) {
+    memory().backend().run(FlagStep{.epoch = &own().epoch, .waits = {signal(owner)}}, memory().lane());
+    put(owner, term, own_bytes);
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,122 @@
+#pragma once
+
+// One use of a channel of peer memory, from one stream: the protocol of docs/overlap.md.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "peer/peer_memory.hpp"
+
+namespace weft::detail {
+
+/// Holds a channel from construction to end(), which destruction implies.
+class PeerExchange {
+public:
+    PeerExchange(const PeerExchange&) = delete;
+    PeerExchange& operator=(const PeerExchange&) = delete;
+
+    /// False if the group had no channel left. Nothing else may be called then.
+    explicit operator bool() const { return index_.has_value(); }
+
+    /// Queues the wait until all ranks have consumed the last exchange, and the step to the next epoch. Later
+    /// calls do nothing.
+    void begin();
+    /// Makes the stream wait for this rank's copies, and frees the channel. Later calls do nothing.
+    void end();
+
+    PeerMemory& memory() const { return *memory_; }
+    const std::uint32_t* epoch() const { return &own().epoch; }
+
+protected:
+    using Flags = WordPerRank ChannelWords::*;
+
+    /// `shard_bytes` is that of the largest shard. May grow the channel, as PeerMemory::reserve does.
+    PeerExchange(const Group& group, PeerMemory::Kind kind, std::int64_t shard_bytes, Stream& stream);
+    ~PeerExchange();
+
+    int rank() const { return memory_->roster().rank; }
+    int size() const { return memory_->roster().size(); }
+    bool has_begun() const { return has_begun_; }
+    Stream& stream() { return stream_; }
+    const Region& region() const { return memory_->channel(kind_, *index_).region; }
+    ChannelWords& words(int of_rank) const { return memory_->words(of_rank, kind_, *index_); }
+    ChannelWords& own() const { return words(rank()); }
+
+    /// The flag that `peer` raises here. An absent peer's is always up.
+    const std::uint32_t* flag_from(int peer, Flags flags) const;
+    /// Raises `raised` on all other ranks, and awaits their `awaited`. Either may be null.
+    FlagStep with_all(Flags raised, Flags awaited) const;
+
+    /// The lane, now behind the stream's work so far.
+    Stream& fork();
+    /// Marks the lane's work so far for join_lane() and end().
+    void mark_lane() { lane_done_ = memory_->lane().record(); }
+    void wait_for_lane(const Event& event);
+    /// Makes the stream wait for the last mark.
+    void join_lane();
+
+private:
+    std::shared_ptr<PeerMemory> memory_;
+    PeerMemory::Kind kind_;
+    Stream stream_;
+    std::optional<int> index_;
+    std::optional<Event> lane_done_;
+    std::uint64_t capture_ = 0;
+    bool has_begun_ = false;
+    bool has_ended_ = false;
+};
+
+/// Every rank puts its shard in its outbox, from where the others' copy engines fetch it into memory of their
+/// own. So the result can live as long as it likes, and once started it needs neither an SM nor another rank.
+class GatherExchange final : public PeerExchange {
+public:
+    GatherExchange(const Group& group, std::int64_t shard_bytes, Stream& stream)
+        : PeerExchange(group, PeerMemory::Kind::gather, shard_bytes, stream) {}
+
+    /// Queues all of it, once. `whole` is contiguous, and `shard` may be this rank's rows of it. The rows of
+    /// the rank just behind come first.
+    void start(const TensorView& shard, const TensorView& whole, const Partition& rows);
+    /// Makes the stream wait for the rows of the rank `distance` behind. After start().
+    void await_rows(int distance);
+    /// Reaches the epoch when that rank's rows are here.
+    const std::uint32_t* arrival(int peer) const { return &own().arrived[peer]; }
+
+private:
+    std::vector<Event> arrivals_;
+};
+
+/// Every rank writes its term of another's rows into a slot in that owner's memory, and then raises a flag.
+class ScatterExchange final : public PeerExchange {
+public:
+    ScatterExchange(const Group& group, std::int64_t shard_bytes, Stream& stream)
+        : PeerExchange(group, PeerMemory::Kind::scatter, shard_bytes, stream) {}
+
+    /// Where `source` leaves its term for `owner`, in the shape and type of `like`. One of them is this rank.
+    TensorView slot(int owner, int source, const TensorView& like) const;
+    /// Reaches the epoch when that rank's slot here is full.
+    const std::uint32_t* arrival(int source) const { return flag_from(source, &ChannelWords::arrived); }
+
+    /// Has a copy engine take `term`, which is contiguous, to its owner once the stream has written it.
+    /// `own_bytes` is the size of this rank's own rows.
+    void send(int owner, const TensorView& term, std::int64_t own_bytes);
+    /// Makes the stream wait for all slots.
+    void await_slots();
+
+    // For a kernel that stores the terms itself, in place of send().
+
+    /// If so, it stores into local memory, and forward() does the rest. Otherwise it stores into the slots.
+    bool is_staged() const;
+    std::uint32_t* signal(int owner) const;
+    std::uint32_t* counter(int owner) const { return &own().counters[owner]; }
+    /// Before the kernel. Raises the signals of the ranks without rows, which the kernel skips.
+    void prepare_stores(const Partition& rows);
+    /// Straight after the kernel. As send(), but once the kernel has raised the signal.
+    void forward(int owner, const TensorView& term, std::int64_t own_bytes);
+
+private:
+    void put(int owner, const TensorView& term, std::int64_t own_bytes);
+};
+
+}  // namespace weft::detail

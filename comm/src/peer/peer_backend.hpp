@@ -1,0 +1,72 @@
+#pragma once
+
+// What peer memory needs of a device. The protocol above it is the same on the CPU and on GPUs.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include <weft/stream.hpp>
+
+#include "operation.hpp"
+#include "peer/control.hpp"
+#include "peer/small_all_reduce.hpp"
+#include "peer/wait_limit.hpp"
+
+namespace weft::detail {
+
+/// Freed or unmapped with its last copy, unless the job has failed: abandoned work may still use it then.
+using Bytes = std::shared_ptr<std::byte>;
+
+/// Names memory to the other processes of a machine.
+using MemoryHandle = std::array<char, 64>;
+
+struct SharedBytes {
+    Bytes data{};
+    MemoryHandle handle{};
+    std::shared_ptr<void> invitation{};  ///< The handle is good for as long as this lives.
+};
+
+/// Its functions throw an Error that names the cause.
+class PeerBackend {
+public:
+    PeerBackend() = default;
+    PeerBackend(const PeerBackend&) = delete;
+    PeerBackend& operator=(const PeerBackend&) = delete;
+    virtual ~PeerBackend() = default;
+
+    // Uninitialised, and aligned to 256 bytes.
+
+    virtual SharedBytes allocate(std::int64_t bytes) = 0;
+    virtual Bytes map(const MemoryHandle& handle, std::int64_t bytes) = 0;
+    /// Host memory that the device's kernels and copy engines reach.
+    virtual Bytes allocate_on_host(std::int64_t bytes) = 0;
+
+    /// This rank's flags, so that a timeout can say whose fault it is. Called before any wait is queued.
+    virtual void set_control(const Control* control) = 0;
+
+    // These queue work. Their waits end by the job's timeout, or when it fails.
+
+    virtual void run(const FlagStep& step, Stream& stream) = 0;
+    virtual void run(const SmallAllReduce& job, Stream& stream) = 0;
+    /// Raises a flag after the stream's earlier work, with no kernel.
+    virtual void copy_flag(const std::uint32_t* source, std::uint32_t* flag, Stream& stream) = 0;
+
+    /// For other kernels that wait on flags.
+    virtual WaitLimit wait_limit() const { return {}; }
+    virtual int sm_count() const { return 0; }
+    /// Tells one capture of a graph from another. Zero outside any.
+    virtual std::uint64_t capture_id(const Stream& /*stream*/) const { return 0; }
+};
+
+/// What timeouts and errors of peer memory are called.
+inline Operation peer_operation(const std::shared_ptr<const Roster>& roster) {
+    return {roster, "peer memory"};
+}
+
+/// For the device of the roster's job.
+std::unique_ptr<PeerBackend> make_peer_backend(const std::shared_ptr<const Roster>& roster);
+std::unique_ptr<PeerBackend> make_cuda_peer_backend(const std::shared_ptr<const Roster>& roster);
+
+}  // namespace weft::detail

@@ -1,0 +1,286 @@
+#include "peer/peer_memory.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend.hpp"
+#include "peer/absent_peers.hpp"
+
+namespace weft::detail {
+namespace {
+
+constexpr std::string_view operation_name = "peer memory";
+
+void check_not_capturing(const Stream& stream) {
+    Check(operation_name, stream.device())
+        .that(!stream.backend().is_capturing(),
+              "staging cannot be made or grown while a graph is captured; run the step once beforehand, or "
+              "call "
+              "reserve_overlap");
+}
+
+std::string why_not_one_machine(const Roster& roster) {
+    const std::vector<Place>& places = roster.job->places();
+    for (int rank = 1; rank < roster.size(); ++rank) {
+        if (places[roster.world_ranks[rank]].host != places[roster.world_ranks[0]].host) {
+            return fmt::format("ranks 0 and {} are on different machines", rank);
+        }
+    }
+    return {};
+}
+
+}  // namespace
+
+std::shared_ptr<PeerMemory> PeerMemory::of(const Group& group, Stream& stream) {
+    // A call that queues nothing, for its checks.
+    GroupState::Call(group.state(), operation_name, stream).finish().wait(stream);
+    if (std::shared_ptr<PeerMemory> memory = group.state().peer_memory()) {
+        return memory;
+    }
+    check_not_capturing(stream);
+    return attach(group, make_peer_backend(group.state().roster()));
+}
+
+std::shared_ptr<PeerMemory> PeerMemory::attach(const Group& group, std::unique_ptr<PeerBackend> backend,
+                                               std::shared_ptr<AbsentPeers> absent) {
+    auto memory = std::make_shared<PeerMemory>(group, std::move(backend), std::move(absent));
+    memory->connect(group.state());
+    group.state().set_peer_memory(memory);
+    return memory;
+}
+
+int PeerMemory::ranks_per_gpu(const Group& group) {
+    const Roster& roster = *group.state().roster();
+    const std::vector<Place>& places = roster.job->places();
+    std::ptrdiff_t most = 1;
+    for (const int member : roster.world_ranks) {
+        if (places[member].gpu != GpuId{}) {
+            most = std::max(most, std::count(places.begin(), places.end(), places[member]));
+        }
+    }
+    return static_cast<int>(most);
+}
+
+PeerMemory::PeerMemory(const Group& group, std::unique_ptr<PeerBackend> backend,
+                       std::shared_ptr<AbsentPeers> absent)
+    : roster_(group.state().roster()),
+      backend_(std::move(backend)),
+      absent_(std::move(absent)),
+      ranks_per_gpu_(ranks_per_gpu(group)),
+      lane_(group.device().make_stream({.priority = Priority::high})) {}
+
+PeerMemory::~PeerMemory() {
+    try {
+        if (!is_abandoned_ && !roster_->job->has_failed()) {
+            drain();
+        }
+    } catch (...) {
+        roster_->job->fail(std::current_exception());
+    }
+}
+
+void PeerMemory::connect(GroupState& group) {
+    why_unavailable_ = roster_->size() > most_peers
+                           ? fmt::format("the group has more than {} ranks", most_peers)
+                           : why_not_one_machine(*roster_);
+    if (!why_unavailable_.empty()) {
+        return;
+    }
+    if (absent_) {
+        controls_ = absent_->make_controls(*backend_, lane_);
+    } else {
+        try {
+            controls_ = make_region(group, *backend_, sizeof(Control));
+            start_controls(group, *backend_, controls_, lane_);
+        } catch (const OutOfMemory& error) {
+            why_unavailable_ = error.what();
+            return;
+        }
+    }
+    backend_->set_control(control(roster_->rank));
+}
+
+void PeerMemory::follow_on_lane(const Channel& channel) {
+    if (channel.last_use && channel.last_capture == 0) {
+        lane_.wait(*channel.last_use);
+    }
+}
+
+void PeerMemory::drain() {
+    follow_on_lane(small_);
+    for (const Kind kind : {Kind::gather, Kind::scatter}) {
+        for (int index = 0; index < channels_per_kind && channel(kind, index).region.bytes > 0; ++index) {
+            follow_on_lane(channel(kind, index));
+            // A rank's "consumed" is the last that it does to this one's memory.
+            ChannelWords& own = words(roster_->rank, kind, index);
+            FlagStep step{.epoch = &own.epoch};
+            for (int peer = 0; peer < roster_->size() && !absent_; ++peer) {
+                step.waits[peer] = peer == roster_->rank ? nullptr : &own.consumed[peer];
+            }
+            backend_->run(step, lane_);
+        }
+    }
+    lane_.synchronize();
+}
+
+void PeerMemory::abandon() noexcept {
+    is_abandoned_ = true;
+    const auto check_idle = [&](const Channel& channel) {
+        Check("Context", lane_.device())
+            .that<CommError>(
+                !channel.last_use || channel.last_capture != 0 || channel.last_use->is_complete(),
+                "it was destroyed by an exception, with communication in flight");
+    };
+    try {
+        check_idle(small_);
+        for (const auto& channels : channels_) {
+            std::for_each(channels.begin(), channels.end(), check_idle);
+        }
+    } catch (...) {
+        roster_->job->fail(std::current_exception());
+    }
+}
+
+void PeerMemory::grow(const Group& group, Channel& channel, std::int64_t bytes, const Stream& stream) {
+    if (bytes <= channel.region.bytes) {
+        return;
+    }
+    const Check check(operation_name, lane_.device());
+    check.that<OutOfMemory>(bytes < channel.refused_bytes, "{}", channel.refusal);
+    check_not_capturing(stream);
+    follow_on_lane(channel);
+    lane_.synchronize();
+    const bool had_region = channel.region.bytes > 0;
+    try {
+        // Making a region is a meeting of all ranks, each of which has by then finished with the old one.
+        Region region =
+            absent_ ? absent_->make_region(*backend_, bytes) : make_region(group.state(), *backend_, bytes);
+        std::swap(region, channel.region);
+        if (std::exchange(channel.is_in_graph, false)) {
+            kept_for_graphs_.push_back(std::exchange(region, {}));
+        }
+        if (!absent_ && had_region) {
+            free_region(group.state(), std::move(region));
+        }
+    } catch (const OutOfMemory& error) {
+        channel.refused_bytes = bytes;
+        channel.refusal = fmt::format("{} bytes of staging cannot be had, since {}", bytes, error.what());
+        check.fail<OutOfMemory>("{}", channel.refusal);
+    }
+}
+
+void PeerMemory::grow(const Group& group, Kind kind, int index, std::int64_t shard_bytes,
+                      const Stream& stream) {
+    constexpr std::int64_t alignment = 256;
+    const std::int64_t slots = kind == Kind::gather ? 1 : roster_->size() - 1;
+    Channel& grown = channel(kind, index);
+    const std::int64_t slot_bytes = grown.region.bytes / slots;
+    if (shard_bytes > slot_bytes || slot_bytes == 0) {
+        // By a quarter at least, so that creeping sizes seldom stop the ranks.
+        const std::int64_t wanted = std::max({shard_bytes, slot_bytes + slot_bytes / 4, alignment});
+        grow(group, grown, slots * ceil_div(wanted, alignment) * alignment, stream);
+    }
+}
+
+void PeerMemory::reserve(const Group& group, Kind kind, int count, std::int64_t bytes, const Stream& stream) {
+    const std::lock_guard lock(mutex_);
+    for (int index = 0; index < count; ++index) {
+        Check(operation_name, lane_.device())
+            .that(!channel(kind, index).is_open, "staging cannot be reserved while a pipeline is unfinished");
+        grow(group, kind, index, bytes, stream);
+    }
+}
+
+void PeerMemory::reserve_small(const Group& group, const Stream& stream) {
+    const std::lock_guard lock(mutex_);
+    Check(operation_name, lane_.device()).that(!absent_, "a synthetic group has no small all-reduce");
+    grow(group, small_, 2 * small_inbox_bytes, stream);
+}
+
+std::int64_t PeerMemory::staging_bytes() const {
+    const std::lock_guard lock(mutex_);
+    std::int64_t bytes = small_.region.bytes;
+    for (const auto& channels : channels_) {
+        for (const Channel& each : channels) {
+            bytes += each.region.bytes;
+        }
+    }
+    for (const Region& region : kept_for_graphs_) {
+        bytes += region.bytes;
+    }
+    return bytes;
+}
+
+void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias, const TensorView& residual,
+                                  const TensorView& total, Stream& stream) {
+    if (total.element_count() == 0) {
+        return;
+    }
+    const std::int64_t bytes = term.size(0) * padded_row_bytes(term.size(1), term.dtype());
+    Check(operation_name, stream.device())
+        .that(bytes <= small_reduce_bytes, "{} is too large for the small all-reduce", term);
+    // On a shared GPU the blocks that wait must leave whole groups of SMs to the GEMM of a rank that is late.
+    const int blocks = std::clamp(2 * most_reduce_blocks / ranks_per_gpu_, 1, most_reduce_blocks);
+    SmallAllReduce job{.term = MatrixRef(term),
+                       .bias = MatrixRef(bias),
+                       .residual = MatrixRef(residual),
+                       .total = MatrixRef(total),
+                       .rows = term.size(0),
+                       .columns = term.size(1),
+                       .two_shots = bytes * roster_->size() > small_inbox_bytes,
+                       .blocks = blocks,
+                       .rank = roster_->rank,
+                       .size = roster_->size()};
+    const std::lock_guard lock(mutex_);
+    for (int rank = 0; rank < job.size; ++rank) {
+        job.inboxes[rank] = small_.region.of(rank);
+        job.controls[rank] = control(rank);
+    }
+    begin_use(small_, stream);
+    backend_->run(job, stream);
+    end_use(small_, stream);
+}
+
+int PeerMemory::sm_budget(bool beside_copies) const {
+    // Copies within one GPU are kernels, and a driver is free to make kernels of others.
+    constexpr int cluster = 2;
+    const int spare = beside_copies || ranks_per_gpu_ > 1 ? cluster : 0;
+    return std::max(cluster, (backend_->sm_count() / ranks_per_gpu_ - spare) / cluster * cluster);
+}
+
+std::optional<int> PeerMemory::open(const Group& group, Kind kind, std::int64_t bytes, const Stream& stream) {
+    const std::lock_guard lock(mutex_);
+    for (int index = 0; index < channels_per_kind; ++index) {
+        if (!channel(kind, index).is_open) {
+            grow(group, kind, index, bytes, stream);
+            channel(kind, index).is_open = true;
+            return index;
+        }
+    }
+    return std::nullopt;
+}
+
+void PeerMemory::close(Kind kind, int index) noexcept {
+    const std::lock_guard lock(mutex_);
+    channel(kind, index).is_open = false;
+}
+
+ChannelWords& PeerMemory::words(int rank, Kind kind, int index) const {
+    return kind == Kind::gather ? control(rank)->gathers[index] : control(rank)->scatters[index];
+}
+
+void PeerMemory::begin_use(Channel& channel, Stream& stream) const {
+    // The caller orders a graph's replays with all else.
+    const std::uint64_t capture = backend_->capture_id(stream);
+    if (channel.last_use && channel.last_capture == capture) {
+        stream.wait(*channel.last_use);
+    }
+    channel.is_in_graph = channel.is_in_graph || capture != 0;
+}
+
+void PeerMemory::end_use(Channel& channel, Stream& stream) const {
+    channel.last_use = stream.record();
+    channel.last_capture = backend_->capture_id(stream);
+}
+
+}  // namespace weft::detail

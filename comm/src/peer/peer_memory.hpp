@@ -1,0 +1,118 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <weft/group.hpp>
+
+#include "peer/region.hpp"
+
+namespace weft::detail {
+
+class AbsentPeers;
+
+/// Staging that all ranks of a group map, with its flags. A group has one, for all its pipelines.
+///
+/// It is made of channels, each of which serves one exchange at a time (peer/exchange.hpp) and has its own
+/// memory and epoch. Ranks make the same calls in the same order, so they take the same channels and grow
+/// them together. What is queued could also run in the order of those calls, one thing at a time. So neither
+/// a shared hardware queue nor a host that blocks behind a waiting kernel can cause a deadlock.
+class PeerMemory {
+public:
+    enum class Kind : std::uint8_t { gather, scatter };
+
+    struct Channel {
+        Region region{};
+        bool is_open = false;
+        bool is_in_graph = false;  ///< The region has been captured, and so must never be freed.
+        std::optional<Event> last_use{};
+        std::uint64_t last_capture = 0;  ///< That of last_use.
+        /// The least size that the ranks could not get.
+        std::int64_t refused_bytes = std::numeric_limits<std::int64_t>::max();
+        std::string refusal{};
+    };
+
+    /// That of a group of two or more. The first call is collective, waits on the host, and tests the links.
+    /// Throws unless the group can serve `stream`.
+    static std::shared_ptr<PeerMemory> of(const Group& group, Stream& stream);
+    /// Collective. Gives the group a new PeerMemory over this back end.
+    static std::shared_ptr<PeerMemory> attach(const Group& group, std::unique_ptr<PeerBackend> backend,
+                                              std::shared_ptr<AbsentPeers> absent = nullptr);
+    /// The most ranks of the job that use the GPU of one of the group's. It needs no communication.
+    static int ranks_per_gpu(const Group& group);
+
+    PeerMemory(const Group& group, std::unique_ptr<PeerBackend> backend, std::shared_ptr<AbsentPeers> absent);
+    PeerMemory(const PeerMemory&) = delete;
+    PeerMemory& operator=(const PeerMemory&) = delete;
+    /// Waits until no other rank uses this one's memory, unless the job has failed.
+    ~PeerMemory();
+
+    /// Empty if it works. The same on all ranks. If not, nothing below may be called but abandon().
+    const std::string& why_unavailable() const { return why_unavailable_; }
+    /// Fails the job if work is in flight, and waits for no other rank from now on.
+    void abandon() noexcept;
+
+    /// Makes room in the first `count` channels for shards of `bytes`. Collective. Growth waits on the host,
+    /// and throws OutOfMemory on all ranks if any cannot grow.
+    void reserve(const Group& group, Kind kind, int count, std::int64_t bytes, const Stream& stream);
+    /// The same for the small all-reduce.
+    void reserve_small(const Group& group, const Stream& stream);
+    /// What this rank holds, without the flags.
+    std::int64_t staging_bytes() const;
+
+    /// Queues total = the sum of all ranks' `term`, plus `bias` and `residual`, which are optional. All are
+    /// matrices of one shape, of at most small_reduce_bytes with their rows padded. After reserve_small().
+    void small_all_reduce(const TensorView& term, const TensorView& bias, const TensorView& residual,
+                          const TensorView& total, Stream& stream);
+
+    /// How many SMs a kernel that waits for flags may take; with `beside_copies`, for flags that this rank's
+    /// own copies or kernels have yet to raise.
+    int sm_budget(bool beside_copies) const;
+
+    // For exchanges.
+
+    /// The index of a free channel, grown as by reserve(); nothing if all are open.
+    std::optional<int> open(const Group& group, Kind kind, std::int64_t bytes, const Stream& stream);
+    void close(Kind kind, int index) noexcept;
+    Channel& channel(Kind kind, int index) { return channels_[static_cast<std::size_t>(kind)][index]; }
+    ChannelWords& words(int rank, Kind kind, int index) const;
+    /// Puts `stream` behind the channel's last use, on whichever stream that was.
+    void begin_use(Channel& channel, Stream& stream) const;
+    void end_use(Channel& channel, Stream& stream) const;
+
+    const Roster& roster() const { return *roster_; }
+    PeerBackend& backend() const { return *backend_; }
+    /// The stream of the copy engines.
+    Stream& lane() { return lane_; }
+    /// Null but in a synthetic group.
+    AbsentPeers* absent() const { return absent_.get(); }
+
+private:
+    void connect(GroupState& group);
+    void grow(const Group& group, Channel& channel, std::int64_t bytes, const Stream& stream);
+    void grow(const Group& group, Kind kind, int index, std::int64_t shard_bytes, const Stream& stream);
+    Control* control(int rank) const { return reinterpret_cast<Control*>(controls_.of(rank)); }
+    void follow_on_lane(const Channel& channel);
+    void drain();
+
+    std::shared_ptr<const Roster> roster_;
+    std::unique_ptr<PeerBackend> backend_;
+    std::shared_ptr<AbsentPeers> absent_;
+    int ranks_per_gpu_;
+    std::string why_unavailable_;
+    Region controls_;
+    mutable std::mutex mutex_;  // For opening, closing and growing.
+    std::array<std::array<Channel, channels_per_kind>, 2> channels_;
+    Channel small_;
+    std::vector<Region> kept_for_graphs_;
+    Stream lane_;
+    bool is_abandoned_ = false;
+};
+
+}  // namespace weft::detail

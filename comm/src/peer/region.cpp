@@ -1,0 +1,120 @@
+#include "peer/region.hpp"
+
+#include <utility>
+
+#include <weft/copy.hpp>
+
+#include "backend.hpp"
+
+namespace weft::detail {
+namespace {
+
+constexpr std::string_view operation_name = "peer memory";
+
+TensorView as_bytes(const void* data, std::size_t bytes, Location location) {
+    return {data, DType::u8, {static_cast<std::int64_t>(bytes)}, location};
+}
+
+std::uint32_t probe_value(int rank) {
+    return 0x9e37'79b9U * static_cast<std::uint32_t>(rank + 1);
+}
+
+}  // namespace
+
+void attempt_together(GroupState& group, const std::function<void()>& attempt) {
+    std::array<char, 256> fault{};
+    try {
+        attempt();
+    } catch (const Error& error) {
+        std::string_view(error.what()).copy(fault.data(), fault.size() - 1);
+    }
+    const auto faults = group.gather_values(operation_name, fault);
+    for (std::size_t rank = 0; rank < faults.size(); ++rank) {
+        if (faults[rank][0] != 0) {
+            throw OutOfMemory(fmt::format("rank {} met this: {}", rank, faults[rank].data()));
+        }
+    }
+}
+
+Bytes counted(Bytes data, std::int64_t bytes, const Device& device) {
+    std::byte* const address = data.get();
+    device.backend().count_memory(bytes);
+    return {address, [data = std::move(data), bytes, device](std::byte*) mutable {
+                data.reset();
+                device.backend().count_memory(-bytes);
+            }};
+}
+
+Region make_region(GroupState& group, PeerBackend& backend, std::int64_t bytes) {
+    struct Offered {
+        MemoryHandle handle;
+        std::int64_t bytes;
+    };
+    const Roster& roster = *group.roster();
+    SharedBytes own;
+    attempt_together(group, [&] { own = backend.allocate(bytes); });
+    const auto offers = group.gather_values(operation_name, Offered{own.handle, bytes});
+    for (int rank = 0; rank < roster.size(); ++rank) {
+        Check(operation_name, group.device())
+            .that(offers[rank].bytes == offers[0].bytes,
+                  "rank 0 needs {} bytes and rank {} needs {}, so their shapes or their calls differ",
+                  offers[0].bytes, rank, offers[rank].bytes);
+    }
+    Region region{.bytes = bytes};
+    attempt_together(group, [&] {
+        for (int rank = 0; rank < roster.size(); ++rank) {
+            region.parts.push_back(rank == roster.rank ? counted(own.data, bytes, group.device())
+                                                       : backend.map(offers[rank].handle, bytes));
+        }
+    });
+    return region;
+}
+
+void free_region(GroupState& group, Region region) {
+    const Bytes own = region.parts.empty() ? nullptr : region.parts[group.roster()->rank];
+    attempt_together(group, [&] { region.parts.clear(); });
+}
+
+void write_control(const Control& values, Control* control, Stream& stream) {
+    copy_from_host(as_bytes(&values, sizeof(Control), {}),
+                   as_bytes(control, sizeof(Control), stream.device().location()), stream);
+}
+
+void start_controls(GroupState& group, PeerBackend& backend, const Region& controls, Stream& stream) {
+    const int own_rank = group.roster()->rank;
+    const int size = group.roster()->size();
+    const auto control = [&](int rank) { return reinterpret_cast<Control*>(controls.of(rank)); };
+    ProbeWords& probe = control(own_rank)->probe;
+
+    attempt_together(group, [&] {
+        Control values = Control::initial();
+        values.probe.own = probe_value(own_rank);
+        write_control(values, control(own_rank), stream);
+    });
+    attempt_together(group, [&] {
+        FlagStep step{.epoch = &probe.own};
+        for (int peer = 0; peer < size; ++peer) {
+            step.signals[peer] = &control(peer)->probe.signalled[own_rank];
+            backend.copy_flag(&probe.own, &control(peer)->probe.copied[own_rank], stream);
+            backend.copy_flag(&control(peer)->probe.own, &probe.fetched[peer], stream);
+        }
+        backend.run(step, stream);
+        stream.synchronize();
+    });
+    attempt_together(group, [&] {
+        ProbeWords found{};
+        copy_to_host(as_bytes(&probe, sizeof(probe), stream.device().location()),
+                     as_bytes(&found, sizeof(found), {}), stream);
+        for (int peer = 0; peer < size; ++peer) {
+            for (const auto& [words, way] :
+                 {std::pair(&found.copied, "a copy by"), std::pair(&found.signalled, "a store by"),
+                  std::pair(&found.fetched, "a copy from")}) {
+                Check("self-test")
+                    .that((*words)[peer] == probe_value(peer), "{} rank {} gave {:#x}, not {:#x}", way, peer,
+                          (*words)[peer], probe_value(peer));
+            }
+        }
+    });
+}
+
+}  // namespace weft::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+// Memory of which every rank of a group has one part, and maps all the others.
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "group_state.hpp"
+#include "peer/peer_backend.hpp"
+
+namespace weft::detail {
+
+struct Region {
+    std::vector<Bytes> parts{};  ///< By rank.
+    std::int64_t bytes = 0;      ///< Of each part.
+
+    std::byte* of(int rank) const { return parts[rank].get(); }
+};
+
+/// Runs `attempt`. If it throws an Error on any rank, all throw OutOfMemory with the lowest such rank's
+/// message. Collective, and waits on the host.
+void attempt_together(GroupState& group, const std::function<void()>& attempt);
+
+/// Counts `data` among the device's memory for as long as it lives.
+Bytes counted(Bytes data, std::int64_t bytes, const Device& device);
+
+/// Collective, and waits on the host. All ranks succeed, or all throw OutOfMemory.
+Region make_region(GroupState& group, PeerBackend& backend, std::int64_t bytes);
+
+/// Collective, and waits on the host: all ranks unmap each part before its owner frees it. It may be empty.
+void free_region(GroupState& group, Region region);
+
+/// Initialises a region of Controls, and then has every pair of ranks exchange values in each way that the
+/// protocol uses: by a copy in either direction and by a kernel's store. It awaits no flag, so a broken link
+/// shows at once. Collective, and waits on the host. All ranks succeed, or all throw OutOfMemory.
+void start_controls(GroupState& group, PeerBackend& backend, const Region& controls, Stream& stream);
+
+/// Waits on the host.
+void write_control(const Control& values, Control* control, Stream& stream);
+
+}  // namespace weft::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+// The pipelines of Overlap::peer. They have the ring's steps and give its bits, so it can stand in for them.
+// Each function returns null, on all ranks, if the group has no channel left; or if it has no memory, and
+// peer memory was not asked for by name.
+
+#include <memory>
+
+#include "peer/peer_memory.hpp"
+#include "pipeline/pipelines.hpp"
+
+namespace weft::detail {
+
+std::unique_ptr<Pipeline> peer_gather(const Tokens& tokens, const TensorView& x,
+                                      const OverlapRequest& request, Stream& stream);
+std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const TensorView& y,
+                                      const LinearEpilogue& addends, const OverlapRequest& request,
+                                      Stream& stream);
+/// This one has the steps of Overlap::off.
+std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const TensorView& y,
+                                           const LinearEpilogue& addends, const OverlapRequest& request,
+                                           Stream& stream);
+
+/// Runs `grow`, which is collective and fails on all ranks or none, and says whether it found the memory.
+template <class Grow>
+bool try_to_grow(const OverlapRequest& request, const Grow& grow) {
+    try {
+        grow();
+        return true;
+    } catch (const OutOfMemory&) {
+        if (request.overlap == Overlap::peer) {
+            throw;
+        }
+        return false;
+    }
+}
+
+/// An exchange of the rows of `matrix`, or null.
+template <class PeerExchange>
+std::unique_ptr<PeerExchange> open_exchange(const Tokens& tokens, const TensorView& matrix,
+                                            const OverlapRequest& request, Stream& stream) {
+    const std::int64_t shard_bytes =
+        tokens.partition().largest_size() * matrix.size(1) * size_of(matrix.dtype());
+    std::unique_ptr<PeerExchange> exchange;
+    try_to_grow(request,
+                [&] { exchange = std::make_unique<PeerExchange>(tokens.group(), shard_bytes, stream); });
+    return exchange && *exchange ? std::move(exchange) : nullptr;
+}
+
+}  // namespace weft::detail

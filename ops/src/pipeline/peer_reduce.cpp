@@ -1,0 +1,205 @@
+// Compute, then reduce over peer memory: scattered, or to all.
+
+#include <utility>
+
+#include <weft/copy.hpp>
+
+#include "gemm/flagged_schedule.hpp"
+#include "peer/exchange.hpp"
+#include "pipeline/peer_pipelines.hpp"
+#include "pipeline/reduce.hpp"
+
+namespace weft::detail {
+namespace {
+
+struct Exchanges {
+    std::unique_ptr<ScatterExchange> scatter{};
+    std::unique_ptr<GatherExchange> gather{};  ///< Only to reduce to all.
+};
+
+/// Step s computes the rows of the rank s + 1 ahead, which go to a slot in its memory. This rank's own rows
+/// are last, and are summed with its slots. To reduce to all, the ranks then gather their sums.
+class PeerReduce final : public Reduce, public FlaggedSchedule {
+public:
+    PeerReduce(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends, bool is_hidden,
+               Exchanges exchanges, Stream& stream)
+        : Reduce(tokens, make_terms(tokens, y, stream)),
+          y_(y),
+          addends_{.bias = addends.bias,
+                   .residual = is_scattered() ? addends.residual : addends.residual.rows(tokens.block())},
+          scatter_(std::move(exchanges.scatter)),
+          gather_(std::move(exchanges.gather)),
+          // A kernel that sums must wait for the other ranks. That is a loss when other work could run
+          // instead, and it would hold the SMs that a caller's own collectives may need in order to let those
+          // ranks on.
+          sums_in_launch_(!is_hidden && !scatter_->is_staged()) {
+        step_through_ranks(tokens, 1, 1);
+    }
+
+    void start(Stream& /*stream*/) override { scatter_->begin(); }
+
+    FlaggedLaunch flagged_launch() const override {
+        const PeerMemory& memory = scatter_->memory();
+        FlaggedLaunch launch{.kind = FlaggedLaunch::Kind::scatter,
+                             .buffer = buffer(),
+                             .epoch = scatter_->epoch(),
+                             .limit = memory.backend().wait_limit(),
+                             .max_sms = memory.sm_budget(/*beside_copies=*/scatter_->is_staged())};
+        for (std::size_t step = 0; step < steps().size(); ++step) {
+            launch.segments.push_back(segment(step));
+        }
+        if (sums_in_launch_) {
+            launch.sum = {.bias = addends_.bias, .residual = addends_.residual, .total = own_sums()};
+            for (int source = 0; source < tokens().group().size(); ++source) {
+                launch.sum->terms.push_back(source == rank()
+                                                ? FlaggedTerm{}
+                                                : FlaggedTerm{term_of(source), scatter_->arrival(source)});
+            }
+        }
+        return launch;
+    }
+
+    void before_launch(Stream& /*stream*/) override {
+        release_all();
+        scatter_->prepare_stores(tokens().partition());
+    }
+
+    void after_launch(Stream& stream) override {
+        for (std::size_t step = 0; step + 1 < steps().size() && scatter_->is_staged(); ++step) {
+            scatter_->forward(owner_of(step), buffer().rows(steps()[step]), term_of(rank()).bytes());
+        }
+        if (sums_in_launch_) {
+            is_summed_ = true;
+            scatter_->end();
+        }
+        gather_sums(stream);
+    }
+
+private:
+    int rank() const { return tokens().group().rank(); }
+    int owner_of(std::size_t step) const { return tokens().neighbour(static_cast<int>(step) + 1); }
+
+    /// What `source` adds to this rank's rows.
+    TensorView term_of(int source) const {
+        const TensorView own = buffer().rows(tokens().block());
+        return source == rank() ? own : scatter_->slot(rank(), source, own);
+    }
+
+    /// Where the sums of all ranks meet, which must be contiguous. The terms are spent by then.
+    TensorView all_sums() const { return y_.is_contiguous() ? y_ : buffer(); }
+    TensorView own_sums() const { return is_scattered() ? y_ : all_sums().rows(tokens().block()); }
+
+    FlaggedSegment segment(std::size_t step) const {
+        const Range rows = steps()[step];
+        const int owner = owner_of(step);
+        if (rows.empty() || (owner == rank() && sums_in_launch_)) {
+            return {.rows = rows};
+        }
+        const TensorView local = buffer().rows(rows);
+        if (owner == rank()) {
+            return {.rows = rows, .destination = local};
+        }
+        return {.rows = rows,
+                .destination = scatter_->is_staged() ? local : scatter_->slot(owner, rank(), local),
+                .signal = scatter_->signal(owner),
+                .counter = scatter_->counter(owner)};
+    }
+
+    void send(std::size_t step, Stream& stream) override {
+        start(stream);
+        if (owner_of(step) != rank()) {
+            scatter_->send(owner_of(step), buffer().rows(steps()[step]), term_of(rank()).bytes());
+        } else {
+            gather_sums(stream);
+        }
+    }
+
+    /// Now rather than in collect(), so that the gather runs beside whatever comes between.
+    void gather_sums(Stream& stream) {
+        if (gather_) {
+            sum(stream);
+            gather_->start(own_sums(), all_sums(), tokens().partition());
+        }
+    }
+
+    void sum(Stream& stream) {
+        if (std::exchange(is_summed_, true)) {
+            return;
+        }
+        std::vector<TensorView> terms;
+        terms.reserve(steps().size() + 2);
+        for (int source = 0; source < tokens().group().size(); ++source) {
+            terms.push_back(term_of(source));
+        }
+        scatter_->await_slots();
+        sum_with_addends(std::move(terms), addends_, own_sums(), stream);
+        scatter_->end();
+    }
+
+    void collect(Stream& stream) override {
+        sum(stream);
+        if (gather_) {
+            gather_->end();
+            copy(all_sums(), y_, stream);
+        }
+    }
+
+    TensorView y_;
+    LinearEpilogue addends_;  // For this rank's own rows.
+    std::unique_ptr<ScatterExchange> scatter_;
+    std::unique_ptr<GatherExchange> gather_;
+    bool sums_in_launch_;
+    bool is_summed_ = false;
+};
+
+/// One kernel, when the one step is released.
+class SmallReduce final : public Reduce {
+public:
+    template <class Storage>
+    SmallReduce(const Tokens& tokens, Storage buffer, const TensorView& y, const LinearEpilogue& addends,
+                std::shared_ptr<PeerMemory> memory)
+        : Reduce(tokens, std::move(buffer)), y_(y), addends_(addends), memory_(std::move(memory)) {}
+
+private:
+    void send(std::size_t /*step*/, Stream& stream) override {
+        memory_->small_all_reduce(buffer(), addends_.bias.broadcast_to(y_.shape()), addends_.residual, y_,
+                                  stream);
+    }
+
+    void collect(Stream& /*stream*/) override {}
+
+    TensorView y_;
+    LinearEpilogue addends_;
+    std::shared_ptr<PeerMemory> memory_;
+};
+
+}  // namespace
+
+std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const TensorView& y,
+                                      const LinearEpilogue& addends, const OverlapRequest& request,
+                                      Stream& stream) {
+    Exchanges exchanges{.scatter = open_exchange<ScatterExchange>(tokens, y, request, stream)};
+    if (exchanges.scatter && tokens.spread() == Spread::replicated) {
+        exchanges.gather = open_exchange<GatherExchange>(tokens, y, request, stream);
+    }
+    if (!exchanges.scatter || (tokens.spread() == Spread::replicated && !exchanges.gather)) {
+        return nullptr;
+    }
+    return std::make_unique<PeerReduce>(tokens, y, addends, request.is_hidden, std::move(exchanges), stream);
+}
+
+std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const TensorView& y,
+                                           const LinearEpilogue& addends, const OverlapRequest& request,
+                                           Stream& stream) {
+    std::shared_ptr<PeerMemory> memory = PeerMemory::of(tokens.group(), stream);
+    if (!try_to_grow(request, [&] { memory->reserve_small(tokens.group(), stream); })) {
+        return nullptr;
+    }
+    if (addends.residual) {  // It may be y, which the term would overwrite.
+        return std::make_unique<SmallReduce>(tokens, make_terms(tokens, y, stream), y, addends,
+                                             std::move(memory));
+    }
+    return std::make_unique<SmallReduce>(tokens, y, y, addends, std::move(memory));
+}
+
+}  // namespace weft::detail

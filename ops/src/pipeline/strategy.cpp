@@ -1,0 +1,110 @@
+#include "pipeline/strategy.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "peer/peer_memory.hpp"
+#include "pipeline/operands.hpp"
+
+namespace weft {
+namespace detail {
+namespace {
+
+/// The least that each rank must hold for a strategy to pay. Below it a chunk's GEMM spends its time reading
+/// the weights again, or a transfer is mostly latency.
+struct Threshold {
+    bool is_met(const Tokens& tokens, std::int64_t row_bytes) const {
+        const std::int64_t own_rows = tokens.total() / tokens.group().size();
+        return own_rows >= rows && own_rows * row_bytes >= bytes;
+    }
+
+    std::int64_t rows;
+    std::int64_t bytes;
+};
+
+constexpr Threshold for_peer{.rows = 256, .bytes = std::int64_t{1} << 19};
+constexpr Threshold for_ring{.rows = 512, .bytes = std::int64_t{1} << 20};
+
+/// For a shape that the caller gives without a tensor.
+Tokens tokens_of(const Check& check, const Group& group, const Shape& whole, DType dtype) {
+    // Never read. It only has to pass for a tensor.
+    alignas(double) static constexpr std::array<std::byte, sizeof(double)> placeholder{};
+    const TensorView view(placeholder.data(), dtype, whole, group.device().location());
+    return Tokens::of_whole(check, group, Spread::scattered, "the shape", view, std::nullopt);
+}
+
+}  // namespace
+
+std::int64_t row_bytes_of(const TensorView& tensor) {
+    return padded_row_bytes(tensor.size(-1), tensor.dtype());
+}
+
+Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
+                         std::int64_t row_bytes, Stream& stream) {
+    const Group& group = tokens.group();
+    if (group.size() == 1) {
+        return {Overlap::off, "the group has one rank"};
+    }
+    if (request.overlap == Overlap::off || request.overlap == Overlap::ring) {
+        return {request.overlap, "it was asked for"};
+    }
+    row_bytes = std::max(row_bytes, request.row_bytes);
+    const std::int64_t bytes = tokens.total() * row_bytes;
+    const bool is_small = kind == PipelineKind::all_reduce && bytes <= small_reduce_bytes;
+    if (request.overlap == Overlap::peer) {
+        const auto memory = PeerMemory::of(group, stream);
+        Check("Overlap::peer", group.device())
+            .that(memory->why_unavailable().empty(), "peer memory is unavailable: {}",
+                  memory->why_unavailable());
+        return {Overlap::peer, "it was asked for", is_small};
+    }
+
+    if (bytes == 0 || !(is_small || for_peer.is_met(tokens, row_bytes))) {
+        return {Overlap::off, "each rank has too few rows, or too few bytes, to gain from overlap"};
+    }
+    const Overlap fallback =
+        !request.is_hidden && for_ring.is_met(tokens, row_bytes) ? Overlap::ring : Overlap::off;
+    if (PeerMemory::ranks_per_gpu(group) > 1) {
+        return {fallback, "ranks share a GPU, where waiting for a flag keeps its sender from running"};
+    }
+    if (const auto memory = PeerMemory::of(group, stream); !memory->why_unavailable().empty()) {
+        return {fallback, "peer memory is unavailable: ", false, memory->why_unavailable()};
+    }
+    return {Overlap::peer,
+            is_small ? "the ranks map each other's memory, and one kernel can sum so little"
+                     : "the ranks map each other's memory, and each has enough rows",
+            is_small};
+}
+
+}  // namespace detail
+
+OverlapChoice explain_overlap(const Group& group, PipelineKind kind, const Shape& whole, DType dtype,
+                              Stream& stream, Overlap requested) {
+    const detail::Check check = detail::check_call("explain_overlap", group, stream);
+    const detail::Tokens tokens = detail::tokens_of(check, group, whole, dtype);
+    const detail::Strategy strategy =
+        detail::choose_strategy(requested, kind, tokens, detail::padded_row_bytes(whole[-1], dtype), stream);
+    return {strategy.overlap, strategy.reason + strategy.detail};
+}
+
+void reserve_overlap(const Group& group, const Shape& whole, DType dtype, Stream& stream, Overlap requested) {
+    using detail::PeerMemory;
+    const detail::Check check = detail::check_call("reserve_overlap", group, stream);
+    const detail::Tokens tokens = detail::tokens_of(check, group, whole, dtype);
+    // The least all-reduce is the most likely to take peer memory, and any smaller shape may follow.
+    const detail::Tokens one = detail::tokens_of(check, group, {1, 1}, dtype);
+    if (detail::choose_strategy(requested, PipelineKind::all_reduce, one, 1, stream).overlap !=
+        Overlap::peer) {
+        return;
+    }
+    const auto memory = PeerMemory::of(group, stream);
+    const std::int64_t shard_bytes = tokens.partition().largest_size() * whole[-1] * size_of(dtype);
+    // An MLP's backward has dy and x in flight beside the reduction of dx. To reduce to all takes one gather.
+    memory->reserve(group, PeerMemory::Kind::gather, 2, shard_bytes, stream);
+    memory->reserve(group, PeerMemory::Kind::scatter, 1, shard_bytes, stream);
+    if (memory->absent() == nullptr) {
+        memory->reserve_small(group, stream);
+    }
+}
+
+}  // namespace weft

@@ -1,0 +1,45 @@
+#pragma once
+
+// Which strategy a call takes. All ranks reach the same answer.
+
+#include <cstdint>
+#include <string>
+
+#include <weft/pipeline.hpp>
+
+#include "pipeline/tokens.hpp"
+
+namespace weft::detail {
+
+struct OverlapRequest {
+    // NOLINTNEXTLINE(google-explicit-constructor): most callers have nothing to add.
+    OverlapRequest(Overlap requested) : overlap(requested) {}
+
+    Overlap overlap;
+    /// Other work covers the communication, or no work follows its schedule.
+    bool is_hidden = false;
+    /// For tensors that run side by side, and so need the same steps: the sum of their row_bytes_of().
+    std::int64_t row_bytes = 0;
+};
+
+inline OverlapRequest hidden_if(bool is_hidden, Overlap requested) {
+    OverlapRequest request(requested);
+    request.is_hidden = is_hidden;
+    return request;
+}
+
+/// What one token of the tensor counts for.
+std::int64_t row_bytes_of(const TensorView& tensor);
+
+struct Strategy {
+    Overlap overlap = Overlap::off;  ///< Never automatic.
+    const char* reason = "";
+    bool is_small_all_reduce = false;  ///< With Overlap::peer: one kernel on all rows, and so one step.
+    std::string detail{};              ///< Why peer memory is unavailable, if that is the reason.
+};
+
+/// The first call that considers peer memory sets it up, which waits on the host for all ranks.
+Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
+                         std::int64_t row_bytes, Stream& stream);
+
+}  // namespace weft::detail
