@@ -53,7 +53,8 @@ void all_gather_matmul(const Group& group, const TensorView& x, const TensorView
 void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
                            const TensorView& y, Stream& stream, const PipelineOptions& options = {});
 
-/// What a callback works on: one rank's rows, or all under Overlap::off and in a small all-reduce. Never none.
+/// What a callback works on: one rank's rows, or all under Overlap::off and in a small all-reduce. Never
+/// none.
 struct PipelineStep {
     /// One [rows.size(), features] per tensor of the call. Valid for work that the callback queues.
     std::vector<TensorView> views{};
