@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cuda/fault.cuh"
 #include "peer/wait_limit.hpp"
 
 namespace weft::detail {
@@ -52,7 +53,7 @@ __device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint3
             *static_cast<volatile std::uint64_t*>(limit.overdue) = reinterpret_cast<std::uint64_t>(flag);
             __threadfence_system();
             if (waited - limit.nanoseconds > host_must_answer_within) {
-                __trap();
+                fault();
             }
         }
     }

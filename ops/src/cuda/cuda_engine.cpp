@@ -66,6 +66,9 @@ std::vector<GemmPlan> CudaEngine::candidates(const GemmTask& task, Stream& strea
     if (has_hopper_kernels_ && (path == GemmPath::automatic || path == GemmPath::hopper)) {
         plans = hopper::plans_for(task);
     }
+    if (task.flagged) {
+        return plans;
+    }
     if (path == GemmPath::automatic) {
         const bool hopper_first = !plans.empty() && hopper::is_likely_fastest(task, sm_budget(task.policy));
         plans.insert(hopper_first ? plans.end() : plans.begin(), unfused_plan);

@@ -47,7 +47,7 @@ Engine& Engine::of(const Device& device) {
 }
 
 GemmPlan Engine::plan(const GemmTask& task, Stream& stream) {
-    if (task.m() == 0 || task.n() == 0 || task.k() == 0) {
+    if (task.has_empty_axis()) {
         return unfused_plan;
     }
     const std::vector<GemmPlan> plans = candidates(task, stream);
@@ -66,6 +66,14 @@ GemmPlan Engine::plan(const GemmTask& task, Stream& stream) {
     const GemmPlan best = rehearse(task, plans, stream);
     chosen_.insert(key, best.name);
     return best;
+}
+
+std::optional<GemmPlan> Engine::flagged_plan(const GemmTask& task, Stream& stream) {
+    if (task.has_empty_axis()) {
+        return std::nullopt;
+    }
+    const std::vector<GemmPlan> plans = candidates(task, stream);
+    return plans.empty() ? std::nullopt : std::optional(plans.front());
 }
 
 GemmPlan Engine::rehearse(const GemmTask& task, const std::vector<GemmPlan>& plans, Stream& stream) {

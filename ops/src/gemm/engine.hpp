@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -50,6 +51,10 @@ public:
     /// kernels and, if the policy allows, times the candidates.
     GemmPlan plan(const GemmTask& task, Stream& stream);
 
+    /// The plan, if there is one, that runs a task's flagged schedule as a single launch. Its kernel is
+    /// loaded.
+    std::optional<GemmPlan> flagged_plan(const GemmTask& task, Stream& stream);
+
     /// Adds to the number of live TuningPauses.
     void count_tuning_pauses(int change) { tuning_pauses_ += change; }
 
@@ -74,8 +79,8 @@ public:
     virtual const ClusteringKernels& clustering() const = 0;
 
 protected:
-    /// The plans that can run the task under its policy; the first is the choice by rule. Also readies what
-    /// they need on this stream.
+    /// The plans that can run the task under its policy, at least one unless it is flagged; the first is the
+    /// choice by rule. Also readies what they need on this stream.
     virtual std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) = 0;
     /// Whether kernels load on first use, or have variants to time.
     virtual bool needs_rehearsal() const = 0;

@@ -77,7 +77,19 @@ struct PreparedGemm::Steps {
         plans.push_back(engine->plan(tasks.back(), stream));
     }
 
+    /// Takes the problem if one launch can run all of `flagged`.
+    bool add_as_one_launch(const GemmProblem& problem, FlaggedSchedule& flagged, Stream& stream) {
+        GemmTask task(problem, flagged.flagged_launch());
+        if (const std::optional<GemmPlan> plan = engine->flagged_plan(task, stream)) {
+            tasks.push_back(std::move(task));
+            plans.push_back(*plan);
+            one_launch = &flagged;
+        }
+        return one_launch != nullptr;
+    }
+
     Engine* engine = nullptr;
+    FlaggedSchedule* one_launch = nullptr;
     RowSchedule* schedule = nullptr;
     std::vector<GemmTask> tasks;  // One per step of the schedule, or just one.
     std::vector<GemmPlan> plans;
@@ -91,6 +103,10 @@ PreparedGemm::PreparedGemm(const Check& check, GemmProblem problem, Stream& stre
     steps_->schedule = schedule;
     if (schedule != nullptr) {
         validate_schedule(check, problem, *schedule);
+    }
+    if (auto* flagged = dynamic_cast<FlaggedSchedule*>(schedule);
+        flagged != nullptr && steps_->add_as_one_launch(problem, *flagged, stream)) {
+        return;
     }
     if (schedule == nullptr || schedule->steps().size() <= 1) {
         steps_->add(std::move(problem), stream);
@@ -107,6 +123,12 @@ PreparedGemm& PreparedGemm::operator=(PreparedGemm&& other) noexcept = default;
 PreparedGemm::~PreparedGemm() = default;
 
 void PreparedGemm::run(Stream& stream) {
+    if (steps_->one_launch != nullptr) {
+        steps_->one_launch->before_launch(stream);
+        steps_->plans.front().run(*steps_->engine, steps_->tasks.front(), stream);
+        steps_->one_launch->after_launch(stream);
+        return;
+    }
     RowSchedule* schedule = steps_->schedule;
     for (const RunningSum& sum : steps_->running_sums) {
         fill(sum.partial, 0, stream);

@@ -158,7 +158,8 @@ GemmProblem GemmProblem::dense(const TensorView& a, const TensorView& b, const T
             .policy = policy};
 }
 
-GemmTask::GemmTask(GemmProblem problem) : GemmProblem(std::move(problem)) {
+GemmTask::GemmTask(GemmProblem problem, std::optional<FlaggedLaunch> launch)
+    : GemmProblem(std::move(problem)), flagged(std::move(launch)) {
     epilogues.resize(d.size(), std::vector<Epilogue>(d[0].size()));
     if (epilogue<LinearEpilogue>() == nullptr) {
         return;
@@ -178,7 +179,9 @@ GemmTask::GemmTask(GemmProblem problem) : GemmProblem(std::move(problem)) {
         drop_empty_tiles(*this, dimension);
         merge_neighbours(*this, dimension);
     }
-    turn_if_column_major(*this);
+    if (!flagged) {
+        turn_if_column_major(*this);
+    }
 }
 
 std::int64_t GemmTask::m() const {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "gemm/flagged_schedule.hpp"
 #include "gemm/problem.hpp"
 
 namespace weft::detail {
@@ -21,7 +22,7 @@ struct ColumnSum {
 /// k is 0 only if it is so in all), neighbours in memory are merged, and a plain product has been turned so
 /// that d is not column-major. Row sums have moved to `column_sums`.
 struct GemmTask : GemmProblem {
-    explicit GemmTask(GemmProblem problem);
+    explicit GemmTask(GemmProblem problem, std::optional<FlaggedLaunch> launch = {});
 
     DType operand_type() const { return a[0][0].dtype(); }
     /// Null unless the task has tiles, and epilogues of this kind.
@@ -34,8 +35,11 @@ struct GemmTask : GemmProblem {
     std::int64_t m() const;
     std::int64_t n() const;
     std::int64_t k() const;
+    bool has_empty_axis() const { return m() == 0 || n() == 0 || k() == 0; }
 
     std::vector<ColumnSum> column_sums;
+    /// A schedule that the plan must run by itself. Such a task is never turned.
+    std::optional<FlaggedLaunch> flagged;
     /// The tensors are scratch copies, so a plan may tune its parts on them.
     bool is_rehearsal = false;
 };

@@ -94,7 +94,7 @@ __device__ __forceinline__ void multiply_and_send(const DecodeParams& params, Sh
         const int row = i % sums_per_box / 4 * 8 + lane % 4 * 2 + i % 2;
         const int column = i / sums_per_box * box_size + i / 2 % 2 * 8 + first_column;
         const int owner = row & (params.splits - 1);
-        if (row < params.source.axes.m.sizes[0]) {
+        if (row < params.source.axes.m.ends[0]) {
             store_in_block(&shared.inbox[row - owner + share.split][column], owner, sums[i]);
         }
     }
@@ -108,11 +108,11 @@ __device__ __forceinline__ void finish_rows(const DecodeParams& params, Share sh
     const OutputTile& tile = params.outputs[columns.tile];
     const int packets_per_row = axes.n.unit_size / packet_size;
     const int column = static_cast<int>(threadIdx.x) % packets_per_row * packet_size;
-    if (columns.offset + column >= columns.tile_size) {
+    if (columns.offset + column >= columns.end) {
         return;
     }
     for (int row = static_cast<int>(threadIdx.x) / packets_per_row * params.splits + share.split;
-         row < axes.m.sizes[0]; row += threads / packets_per_row * params.splits) {
+         row < axes.m.ends[0]; row += threads / packets_per_row * params.splits) {
         const PacketPosition at{row, columns.offset + column, packet_size};
         const auto sum_with_bias = [&](int inbox_column, const MatrixRef& bias) {
             Packet sum{};
@@ -206,7 +206,7 @@ cudaError_t load_decode_kernels() {
 
 cudaError_t launch_decode(const DecodeParams& params, DType dtype, cudaStream_t stream) {
     const Axes& axes = params.source.axes;
-    return kernel_for(dtype, axes.m.sizes[0]).launch(params, axes.n.units, params.splits, stream);
+    return kernel_for(dtype, axes.m.ends[0]).launch(params, axes.n.units, params.splits, stream);
 }
 
 }  // namespace weft::detail::hopper

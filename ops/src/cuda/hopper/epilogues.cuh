@@ -17,17 +17,15 @@ using BoxSweep = Sweep<block_rows, box_size, epilogue_warps>;
 struct PanelPlace {
     template <class AnySweep>
     __device__ __forceinline__ AnySweep sweep(int box = 0) const {
-        return {
-            {rows.tile_size, columns.tile_size}, rows.offset, columns.offset + box * box_size, threadIdx.x};
+        return {{rows.end, columns.end}, rows.offset, columns.offset + box * box_size, threadIdx.x};
     }
 
-    /// Brings this panel of a matrix into L2, and the next if the item has one.
+    /// Brings this panel of a row-major matrix into L2, and the next if the item has one.
     __device__ __forceinline__ void prefetch(const MatrixRef& matrix) const {
         constexpr int line_bytes = 128;
         const int element_bytes = matrix.dtype == DType::f32 ? 4 : 2;
-        const int bytes =
-            min(panels_left * panel_columns, columns.tile_size - columns.offset) * element_bytes;
-        for (int row = static_cast<int>(threadIdx.x); row < min(block_rows, rows.tile_size - rows.offset);
+        const int bytes = min(panels_left * panel_columns, columns.end - columns.offset) * element_bytes;
+        for (int row = static_cast<int>(threadIdx.x); row < min(block_rows, rows.end - rows.offset);
              row += epilogue_warps * warp_size) {
             const auto* first = static_cast<const std::byte*>(matrix.data) +
                                 ((rows.offset + row) * matrix.row_stride + columns.offset) * element_bytes;
@@ -48,8 +46,12 @@ template <class T>
 struct StoreEpilogue {
     static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
                                                HandoverReader& sums) {
+        store(params.outputs[place.rows.tile][place.columns.tile].d, place, sums);
+    }
+
+    static __device__ __forceinline__ void store(const MatrixRef& d, const PanelPlace& place,
+                                                 HandoverReader& sums) {
         constexpr int batch = PanelSweep::steps / 2;
-        const MatrixRef& d = params.outputs[place.rows.tile][place.columns.tile].d;
         const auto sweep = place.sweep<PanelSweep>();
         const SweptMatrix<PackedAccess<T>, PanelSweep> output(d, sweep);
         sums.wait();
@@ -231,13 +233,13 @@ struct GradientEpilogue {
                                                HandoverReader& sums) {
         constexpr int batch = is_gated(Kind) ? 2 : 3;
         const auto sweep = place.sweep<PanelSweep>();
-        const int block = place.rows.offset / block_rows;
-        const int partial_row = place.rows.offset < place.rows.tile_size
-                                    ? block * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size
-                                    : -1;
-        sweep_activation_gradient<PackedAccess<T>, Kind, batch>(params.backward, sweep,
-                                                                Products{params.backward, place, sweep, sums},
-                                                                params.partials, partial_row);
+        const int partial_row =
+            place.rows.offset < place.rows.end
+                ? place.rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size
+                : -1;
+        sweep_activation_gradient<PackedAccess<T>, Kind, batch>(
+            params.backward, sweep, Products{params.backward, place, sweep, sums}, params.partials,
+            partial_row);
     }
 };
 

@@ -32,6 +32,9 @@ constexpr int most_decode_splits = 8;
 /// Separately stored tiles along each axis of a GEMM.
 constexpr int most_tiles = 4;
 
+/// Steps of a schedule that one launch can run.
+constexpr int most_segments = 8;
+
 constexpr int warpgroup_size = 128;
 
 }  // namespace weft::detail::hopper

@@ -22,9 +22,9 @@ struct Handover {
     static constexpr int packets_per_row = box_size / packet_size;
     static constexpr int packets_per_box = block_rows * packets_per_row;
 
-    __device__ __forceinline__ void init() {
-        full.init(math_warps);
-        empty.init(epilogue_warps);
+    __device__ __forceinline__ void init(std::uint32_t patience) {
+        full.init(math_warps, patience);
+        empty.init(epilogue_warps, patience);
     }
 
     alignas(128) std::array<uint4, boxes_per_panel * packets_per_box> memory;

@@ -2,9 +2,21 @@
 
 // The persistent kernel's loader warp: one lane starts the copies of operands, and all stage the bias.
 
+#include "cuda/flags.cuh"
 #include "cuda/hopper/persistent_shared.cuh"
 
 namespace weft::detail::hopper {
+
+/// In a gather, waits for the rows to arrive. `arrived` has a bit for each segment that is known to have.
+__device__ __forceinline__ void await_rows(const FlagParams& flags, Axis::Place rows,
+                                           std::uint32_t& arrived) {
+    const std::uint32_t* arrival = flags.segments[rows.part].arrival;
+    if (arrival != nullptr && (arrived >> rows.part & 1U) == 0) {
+        await_flag(arrival, *flags.epoch, flags.limit);
+        show_to_copy_engine();
+        arrived |= 1U << rows.part;
+    }
+}
 
 /// Each block of the pair loads its own rows of a, and one box of each panel for both.
 __device__ __forceinline__ void load_item(const PersistentParams& params, TileOrder::Item item,
@@ -13,9 +25,9 @@ __device__ __forceinline__ void load_item(const PersistentParams& params, TileOr
     const Axis::Place left = source.locate_box(item.first_panel, rank_in_cluster());
     const Axis::Place right = source.locate_box(item.first_panel + 1, rank_in_cluster());
 #pragma unroll 1
-    for (int l = 0; l < source.axes.k.tiles; ++l) {
+    for (int l = 0; l < source.axes.k.parts; ++l) {
 #pragma unroll 1
-        for (int k = 0; k < source.axes.k.sizes[l]; k += box_size) {
+        for (int k = 0; k < source.axes.k.ends[l]; k += box_size) {
             ring.fill(
                 cursor, a_stage_bytes + item.panels * panel_bytes, [&](std::byte* stage, Barrier& done) {
                     std::byte* b = stage + a_stage_bytes + rank_in_cluster() * box_bytes;
@@ -44,7 +56,7 @@ class BiasPair {
 public:
     __device__ __forceinline__ void load(const MatrixRef& bias, Axis::Place columns) {
         const int column = columns.offset + 2 * static_cast<int>(threadIdx.x % warp_size);
-        if (bias && column < columns.tile_size) {
+        if (bias && column < columns.end) {
             dtype_ = bias.dtype;
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
@@ -72,6 +84,7 @@ __device__ __forceinline__ void run_loader(const PersistentParams& params, Persi
     const unsigned lane = threadIdx.x % warp_size;
     OperandRing::Cursor cursor;
     std::uint32_t bias_parity = 1;
+    std::uint32_t arrived = 0;
     for_each_item(params, [&](TileOrder::Item item, Axis::Place rows) {
         std::array<BiasPair, boxes> bias;
         if (params.has_bias) {
@@ -83,6 +96,7 @@ __device__ __forceinline__ void run_loader(const PersistentParams& params, Persi
             }
         }
         if (lane == 0) {
+            await_rows(params.flags, rows, arrived);
             load_item(params, item, rows, shared.ring, cursor);
         }
         __syncwarp();

@@ -35,10 +35,10 @@ struct Ring {
         std::uint32_t parity = 0;
     };
 
-    __device__ __forceinline__ void init(int reading_warps) {
+    __device__ __forceinline__ void init(int reading_warps, std::uint32_t patience = 0) {
         for (int stage = 0; stage < Stages; ++stage) {
-            full[stage].init(1);
-            empty[stage].init(reading_warps * Blocks);
+            full[stage].init(1, patience);
+            empty[stage].init(reading_warps * Blocks, patience);
         }
     }
 

@@ -11,6 +11,7 @@
 #include "cuda/hopper/epilogues.cuh"
 #include "cuda/hopper/loader_role.cuh"
 #include "cuda/hopper/math_role.cuh"
+#include "cuda/hopper/scatter_epilogue.cuh"
 
 namespace weft::detail::hopper {
 
@@ -53,6 +54,10 @@ __device__ __forceinline__ void run_epilogues(const PersistentParams& params, Pe
         }
         return;
     }
+    if (params.epilogue == EpilogueKind::scatter) {
+        finish_panels<ScatterEpilogue<T>>(params, handover, [] {});
+        return;
+    }
     visit_activation(params.activation, [&](auto kind) {
         params.epilogue == EpilogueKind::activation
             ? finish_panels<ForwardEpilogue<T, decltype(kind)::value>>(params, handover, [] {})
@@ -67,11 +72,14 @@ __global__ void __launch_bounds__(threads, 1)
     if (threadIdx.x == 0) {
         prefetch_map(params.source.a[0].data());
         prefetch_map(params.source.b[0].data());
-        shared.init();
+        shared.init(params.flags.limit);
     }
     cluster_arrive();
     cluster_wait();
-    allow_next_kernel();
+    // Started early, the next kernel could take the SMs that a schedule has left for what this one waits on.
+    if (!params.source.axes.m.is_scheduled) {
+        allow_next_kernel();
+    }
     wait_for_previous_kernel();
 
     // The shuffle tells the compiler that the role is the same across a warp.

@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/elementwise.hpp"
+#include "cuda/hopper/flag_params.hpp"
 #include "cuda/hopper/tile_order.hpp"
 #include "cuda/hopper/tile_source.hpp"
 #include "gemm/epilogue_matrices.hpp"
@@ -17,6 +18,7 @@ enum class EpilogueKind : std::uint8_t {
     add,    ///< An f32 d, a residual or accumulation, so the sums are handed over unrounded.
     activation,
     activation_gradient,
+    scatter,  ///< As store, but each segment of a schedule goes to its owner, and this rank's is summed.
 };
 
 /// A ColumnSum whose matrix passes are_packed_halves().
@@ -40,6 +42,7 @@ struct PersistentParams {
     int column_sum_count = 0;
     std::array<FoldedColumnSum, most_tiles> column_sums{};
     std::array<OutputRow, most_tiles> outputs{};
+    FlagParams flags{};
 };
 
 cudaError_t load_persistent_kernels();

@@ -15,11 +15,15 @@ constexpr int a_stage_bytes = math_warpgroups * box_bytes;
 using OperandRing = Ring<4, a_stage_bytes + panels_per_tile * panel_bytes, blocks_per_cluster>;
 
 struct PersistentShared {
-    __device__ __forceinline__ void init() {
-        ring.init(math_warps);
-        handover.init();
-        bias_full.init(1);
-        bias_empty.init(math_warps);
+    /// While one role waits for another rank, all others wait for it. So barriers outlast the flags' own
+    /// limit.
+    __device__ __forceinline__ void init(const WaitLimit& flags) {
+        const std::uint32_t patience =
+            flags.nanoseconds == 0 ? 0 : static_cast<std::uint32_t>(flags.nanoseconds >> 30) + 16;
+        ring.init(math_warps, patience);
+        handover.init(patience);
+        bias_full.init(1, patience);
+        bias_empty.init(math_warps, patience);
         publish_barriers();
     }
 

@@ -40,7 +40,7 @@ bool suits_kernels(const GemmTask& task) {
 }
 
 bool suits_decode_kernel(const GemmTask& task) {
-    return task.m() <= most_decode_rows && task.a.size() == 1 && task.b.size() == 1 &&
+    return task.m() <= most_decode_rows && !task.flagged && task.a.size() == 1 && task.b.size() == 1 &&
            is_k_major(task.a[0][0]) && task.column_sums.empty() &&
            task.epilogue<ActivationGradientEpilogue>() == nullptr;
 }
@@ -59,8 +59,10 @@ void place_column_sums(Engine& engine, const GemmTask& task, PersistentParams& p
 
 void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
     const CurrentGpu current(stream.device());
+    int sm_budget = CudaEngine::from(engine).sm_budget(task.policy);
+    sm_budget = task.flagged ? std::min(sm_budget, task.flagged->max_sms) : sm_budget;
     PersistentParams params{.source = {task, box_size, stream.device()},
-                            .order = {Axes(task), CudaEngine::from(engine).sm_budget(task.policy)},
+                            .order = {Axes(task), sm_budget},
                             .accumulate = task.accumulate};
     for (std::size_t row = 0; row < task.d.size(); ++row) {
         params.outputs[row] = make_output_row(task, row);
@@ -72,6 +74,11 @@ void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
         }
     }
     place_column_sums(engine, task, params, stream);
+    if (task.flagged) {
+        params.flags = FlagParams(*task.flagged);
+        params.epilogue =
+            task.flagged->kind == FlaggedLaunch::Kind::scatter ? EpilogueKind::scatter : params.epilogue;
+    }
 
     std::optional<BiasGradientSums> bias_gradients;
     if (const auto* forward = task.epilogue<ActivationEpilogue>()) {
@@ -121,7 +128,7 @@ bool load_kernels(const Device& device) {
 }
 
 std::vector<GemmPlan> plans_for(const GemmTask& task) {
-    if (!suits_kernels(task)) {
+    if (!suits_kernels(task) || (task.flagged && !FlagParams::suit(task))) {
         return {};
     }
     if (suits_decode_kernel(task)) {

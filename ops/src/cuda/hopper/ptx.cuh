@@ -8,6 +8,8 @@
 #include <cuda.h>
 #include <cuda/ptx>
 
+#include "cuda/fault.cuh"
+
 namespace weft::detail::hopper {
 
 namespace ptx = ::cuda::ptx;
@@ -32,7 +34,11 @@ __device__ __forceinline__ void store_in_block(float* pointer, std::uint32_t blo
 /// named by their parity, and a new barrier counts as having ended one of parity 1.
 class Barrier {
 public:
-    __device__ __forceinline__ void init(std::uint32_t arrivals) { ptx::mbarrier_init(&state_, arrivals); }
+    /// `patience` is how many more ticks than usual a wait may take, each of at least 2 seconds.
+    __device__ __forceinline__ void init(std::uint32_t arrivals, std::uint32_t patience) {
+        ptx::mbarrier_init(&state_, arrivals);
+        patience_ = patience;
+    }
 
     __device__ __forceinline__ void arrive() { ptx::mbarrier_arrive(&state_); }
 
@@ -58,18 +64,18 @@ public:
         return ptx::mbarrier_test_wait_parity(&state_, parity);
     }
 
-    /// Faults after about 20 seconds of waiting. That is counted in ticks seen of the clock's upper word, so
-    /// time spent preempted does not count.
+    /// Faults after about 20 seconds of waiting, plus its patience. That is counted in ticks seen of the
+    /// clock's upper word, so time spent preempted does not count.
     __device__ __forceinline__ void wait(std::uint32_t parity) {
-        constexpr std::uint32_t most_ticks = 8;
+        constexpr std::uint32_t usual_ticks = 8;
         std::uint32_t ticks = 0;
         while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
             std::uint32_t now = 0;
             asm volatile("mov.u32 %0, %%clock_hi;" : "=r"(now));
             ticks += (now ^ ticks) & 1U;
-            if (ticks > most_ticks) {
-                // Not __trap(): ptxas joins those of all roles, and then ignores their register counts.
-                asm volatile("st.global.u32 [%0], %1;" ::"l"(std::uint64_t{0}), "r"(ticks));
+            if (ticks > usual_ticks &&
+                ticks - usual_ticks > *static_cast<volatile std::uint32_t*>(&patience_)) {
+                fault();
             }
         }
     }
@@ -78,6 +84,7 @@ public:
 
 private:
     std::uint64_t state_;
+    std::uint32_t patience_;
 };
 
 /// Makes newly initialised barriers visible to the copy engine and, after a cluster barrier, to the cluster.
@@ -131,6 +138,21 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap* matrix) {
 
 __device__ __forceinline__ void prefetch_line(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Returns the old value. Orders the thread's earlier accesses before it, and later ones after, for all GPUs.
+__device__ __forceinline__ std::uint32_t add_and_publish(std::uint32_t* counter, std::uint32_t amount) {
+    std::uint32_t old = 0;
+    asm volatile("atom.acq_rel.sys.global.add.u32 %0, [%1], %2;"
+                 : "=r"(old)
+                 : "l"(counter), "r"(amount)
+                 : "memory");
+    return old;
+}
+
+/// Makes TMA see what this thread has seen of global memory.
+__device__ __forceinline__ void show_to_copy_engine() {
+    asm volatile("fence.proxy.async;" ::: "memory");
 }
 
 /// A store under a predicate, where an `if` would become a branch around all that computes its value.

@@ -6,10 +6,11 @@ namespace weft::detail::hopper {
 
 namespace {
 
+constexpr int square_wave = 8;
+
 /// As wide as lets the band's own operand stay in L2 from wave to wave; failing that, a square wave.
 int widest_band(const Axes& axes, int clusters) {
     constexpr std::int64_t usable_l2_bytes = std::int64_t{20} << 20;
-    constexpr int square_wave = 8;
     const std::int64_t bytes_per_line =
         std::int64_t{axes.k.units} * panels_per_tile * boxes_per_panel * box_bytes;
     int width = square_wave;
@@ -38,10 +39,18 @@ TileOrder::TileOrder(const Axes& axes, int sm_budget) : panels(axes.n.units) {
     occupancy = static_cast<double>(axes.m.units) * panels /
                 (duration * available * blocks_per_cluster * panels_per_tile);
 
-    bands_run_down = columns <= rows;
-    all_bands_width = bands_run_down ? columns : rows;
+    bands_run_down = columns <= rows && !axes.m.is_scheduled;
+    summed_width = axes.summed_row_pairs;
+    all_bands_width = bands_run_down ? columns : rows - summed_width;
     band_length = bands_run_down ? rows : columns;
-    band_width = ceil_div(all_bands_width, ceil_div(all_bands_width, widest_band(axes, clusters)));
+    if (axes.m.is_scheduled) {
+        // A segment at a time, so that the first tiles need only the first rows. Narrower bands than this
+        // would read b from memory faster than it can deliver.
+        constexpr int narrowest_band = 4;
+        band_width = std::clamp(ceil_div(rows, axes.m.parts), narrowest_band, square_wave);
+    } else {
+        band_width = ceil_div(all_bands_width, ceil_div(all_bands_width, widest_band(axes, clusters)));
+    }
 }
 
 }  // namespace weft::detail::hopper

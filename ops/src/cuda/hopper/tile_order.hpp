@@ -23,11 +23,14 @@ struct TileOrder {
         const bool is_half = halves_before >= 0;
         const int tile = is_half ? whole_tiles + halves_before / 2 : index;
 
-        const int band = tile / (band_width * band_length);
-        const int in_band = tile - band * band_width * band_length;
-        const int left = all_bands_width - band * band_width;
-        const int width = left < band_width ? left : band_width;
-        const int across = band * band_width + in_band % width;
+        // The rows that a scatter sums are a band of their own, after all others.
+        const bool is_summed = tile >= all_bands_width * band_length;
+        const int band = is_summed ? 0 : tile / (band_width * band_length);
+        const int start = is_summed ? all_bands_width : band * band_width;
+        const int left = all_bands_width - start;
+        const int width = is_summed ? summed_width : (left < band_width ? left : band_width);
+        const int in_band = tile - start * band_length;
+        const int across = start + in_band % width;
         const int along = band % 2 == 0 ? in_band / width : band_length - 1 - in_band / width;
 
         const int first_panel =
@@ -55,6 +58,7 @@ struct TileOrder {
     int band_width = 0;
     int band_length = 0;
     int all_bands_width = 0;
+    int summed_width = 0;
 };
 
 }  // namespace weft::detail::hopper

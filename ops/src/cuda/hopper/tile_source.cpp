@@ -38,14 +38,29 @@ Axes::Axes(const GemmTask& task)
       m{.unit_size = block_rows},
       n{.unit_size = gated ? box_size : panel_columns},
       k{.unit_size = box_size} {
-    for (const std::vector<TensorView>& row : task.a) {
-        m.add_tile(row[0].size(0));
+    if (task.flagged) {
+        m.is_scheduled = true;
+        for (const FlaggedSegment& segment : task.flagged->segments) {
+            if (segment.rows.empty()) {
+                continue;
+            }
+            if (task.flagged->sum && !segment.destination) {
+                m.units = ceil_div(m.units, blocks_per_cluster) * blocks_per_cluster;
+                summed_row_pairs =
+                    static_cast<int>(ceil_div(segment.rows.size(), blocks_per_cluster * block_rows));
+            }
+            m.add_part(segment.rows);
+        }
+    } else {
+        for (const std::vector<TensorView>& row : task.a) {
+            m.add_part({0, row[0].size(0)});
+        }
     }
     for (const TensorView& tile : task.b[0]) {
-        n.add_tile(tile.size(1));
+        n.add_part({0, tile.size(1)});
     }
     for (const TensorView& tile : task.a[0]) {
-        k.add_tile(tile.size(1));
+        k.add_part({0, tile.size(1)});
     }
 }
 

@@ -12,34 +12,41 @@
 
 namespace weft::detail::hopper {
 
-/// One axis of a GEMM, cut into units that never straddle two tiles.
+/// One axis of a GEMM, in parts: its separately stored tiles, or the segments of a schedule over its one
+/// tile. They are cut into units that never straddle two.
 struct Axis {
-    /// Where a unit starts. Past the last unit, `offset` is past `tile_size`, and TMA reads zeros there.
+    /// Where a unit starts in its tile. What lies at `end` or beyond is not the unit's, and may be all of it.
     struct Place {
         int tile;
         int offset;
-        int tile_size;
+        int end;
+        int part;
+        int unit;
     };
 
-    void add_tile(std::int64_t size) {
-        sizes[tiles] = static_cast<int>(size);
-        first_units[tiles++] = units;
-        units += static_cast<int>(ceil_div(size, unit_size));
+    void add_part(Range range) {
+        begins[parts] = static_cast<int>(range.begin);
+        ends[parts] = static_cast<int>(range.end);
+        first_units[parts++] = units;
+        units += static_cast<int>(ceil_div(range.size(), unit_size));
     }
 
     WEFT_HOST_DEVICE Place locate(int unit) const {
-        int tile = 0;
-        while (tile + 1 < tiles && unit >= first_units[tile + 1]) {
-            ++tile;
+        int part = 0;
+        while (part + 1 < parts && unit >= first_units[part + 1]) {
+            ++part;
         }
-        return {tile, (unit - first_units[tile]) * unit_size, sizes[tile]};
+        return {is_scheduled ? 0 : part, begins[part] + (unit - first_units[part]) * unit_size, ends[part],
+                part, unit};
     }
 
     int unit_size = 0;
     int units = 0;
-    int tiles = 0;
-    std::array<int, most_tiles> sizes{};
-    std::array<int, most_tiles> first_units{};
+    int parts = 0;
+    bool is_scheduled = false;
+    std::array<int, most_segments> begins{};
+    std::array<int, most_segments> ends{};
+    std::array<int, most_segments> first_units{};
 };
 
 /// Blocks of rows, panels of columns and boxes of k.
@@ -47,6 +54,7 @@ struct Axes {
     explicit Axes(const GemmTask& task);
 
     bool gated;
+    int summed_row_pairs = 0;  ///< The last ones, which a scatter sums. They share no pair with the others.
     Axis m;
     Axis n;
     Axis k;
@@ -68,11 +76,11 @@ template <int Rows, int Depth>
 struct TileSource {
     TileSource(const GemmTask& task, int a_box_rows, const Device& device)
         : axes(task), a_k_major(is_k_major(task.a[0][0])), b_k_major(is_k_major(task.b[0][0].transposed())) {
-        for (int l = 0; l < axes.k.tiles; ++l) {
-            for (int i = 0; i < axes.m.tiles; ++i) {
+        for (int l = 0; l < axes.k.parts; ++l) {
+            for (std::size_t i = 0; i < task.a.size(); ++i) {
                 a[i][l] = make_map(task.a[i][l], a_box_rows, device);
             }
-            for (int j = 0; j < axes.n.tiles; ++j) {
+            for (int j = 0; j < axes.n.parts; ++j) {
                 b[l][j] = make_map(task.b[l][j].transposed(), box_size, device);
             }
         }
