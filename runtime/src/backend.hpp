@@ -65,8 +65,6 @@ public:
     virtual ~StreamBackend() = default;
 
     const Device& device() const { return device_; }
-    /// Expires once the stream is destroyed and its work is over.
-    std::weak_ptr<const void> lifetime() const { return lifetime_; }
 
     virtual std::unique_ptr<EventBackend> record(bool timed) = 0;
     virtual void wait(const EventBackend& event) = 0;
@@ -97,7 +95,6 @@ public:
 
 private:
     Device device_;
-    std::shared_ptr<const void> lifetime_ = std::make_shared<char>();
 };
 
 class DeviceBackend : public std::enable_shared_from_this<DeviceBackend> {

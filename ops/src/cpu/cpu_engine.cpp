@@ -178,7 +178,7 @@ public:
     const ClusteringKernels& clustering() const override { return cpu_clustering_kernels(); }
 
 protected:
-    std::vector<GemmPlan> candidates(const GemmTask& task, Stream& /*stream*/) override {
+    std::vector<GemmPlan> candidates(const GemmTask& task) override {
         return task.flagged ? std::vector<GemmPlan>{} : std::vector{unfused_plan};
     }
     bool needs_rehearsal() const override { return false; }

@@ -10,110 +10,138 @@
 
 namespace weft::detail {
 
-template <Activation Kind>
+template <Activation Kind, class Sigmoid = ExactSigmoid>
 __device__ __forceinline__ Packet activate_packet(const Packet& z, const Packet& gate) {
     Packet output;
 #pragma unroll
     for (int i = 0; i < packet_size; ++i) {
-        output[i] = activation_output<Kind>(z[i], gate[i]);
+        output[i] = activation_output<Kind, Sigmoid>(z[i], gate[i]);
     }
     return output;
 }
 
-/// Applies an ActivationGradientEpilogue along a sweep, loading one `Batch` of steps while it works on
-/// another. The warp leaves its column sums in row `partial_row` of the partial bias gradients, unless that
-/// is negative.
+/// An ActivationGradientEpilogue along one sweep. `Rebuilds` says whether it has an activation_output.
 ///
-/// `products` has load(step); wait(), called before the first of those; and release(), called after the last.
-template <class Access, Activation Kind, int Batch, class AnySweep, class Products>
-__device__ __forceinline__ void sweep_activation_gradient(const GradientMatrices& matrices,
-                                                          const AnySweep& sweep, const Products& products,
-                                                          const PartialBiasGradients& partials,
-                                                          std::int64_t partial_row) {
-    static_assert(Batch < AnySweep::steps);
-    struct Inputs {
+/// Two batches of steps take turns: one is loaded while the other is worked on. Only loads, stores and sums
+/// are guarded at the edges, so the arithmetic of a batch is free of branches and can interleave.
+template <class Access, Activation Kind, class Sigmoid, bool Rebuilds, int Batch, class AnySweep>
+class GradientSweep {
+public:
+    __device__ __forceinline__ GradientSweep(const GradientMatrices& matrices, const AnySweep& sweep)
+        : sweep_(sweep),
+          z_(matrices.z, sweep),
+          gate_(matrices.gate, sweep),
+          z_gradient_(matrices.z_gradient, sweep),
+          gate_gradient_(matrices.gate_gradient, sweep),
+          output_(matrices.output, sweep) {}
+
+    /// `products` has load(step); wait(), called before the first of those; and release(), called after the
+    /// last.
+    template <class Products>
+    __device__ __forceinline__ void run(const Products& products) {
+        constexpr int last_batch = (AnySweep::steps - 1) / Batch * Batch;
+        static_assert(last_batch > 0);
+        std::array<Inputs, 2> batches{};
+        load_saved(batches[0], 0);
+        products.wait();
+        load_products(batches[0], 0, products);
+#pragma unroll 1
+        for (int pair = 0; pair < AnySweep::steps; pair += 2 * Batch) {
+#pragma unroll
+            for (int turn = 0; turn < 2; ++turn) {
+                const int first = pair + turn * Batch;
+                load_saved(batches[1 - turn], first + Batch);
+                load_products(batches[1 - turn], first + Batch, products);
+                if (first + Batch == last_batch) {
+                    products.release();
+                }
+#pragma unroll
+                for (int slot = 0; slot < Batch; ++slot) {
+                    // Decided at compile time for all but the slots that the last round leaves unused.
+                    if (turn * Batch + slot < (AnySweep::steps - 1) % (2 * Batch) + 1 ||
+                        pair + 2 * Batch < AnySweep::steps) {
+                        apply(batches[turn][slot], first + slot);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Leaves the warp's column sums in one row of the partial bias gradients.
+    __device__ __forceinline__ void store_sums(const PartialBiasGradients& partials, std::int64_t row) {
+        const auto store = [&](const MatrixRef& partial, Packet& sums) {
+            if (partial) {
+                sum_across_lanes<AnySweep::lanes_per_row>(sums);
+                if (threadIdx.x % warp_size < AnySweep::lanes_per_row && sweep_.first.count > 0) {
+                    PackedAccess<float>::store(partial, {row, sweep_.first.column, packet_size}, sums);
+                }
+            }
+        };
+        store(partials.z, z_sums_);
+        if constexpr (is_gated(Kind)) {
+            store(partials.gate, gate_sums_);
+        }
+    }
+
+private:
+    struct Input {
         typename Access::Raw product, z, gate;
     };
-    using Swept = SweptMatrix<Access, AnySweep>;
-    const Swept saved_z(matrices.z, sweep);
-    const Swept saved_gate(matrices.gate, sweep);
-    const Swept z_gradient(matrices.z_gradient, sweep);
-    const Swept gate_gradient(matrices.gate_gradient, sweep);
-    const Swept output(matrices.output, sweep);
+    using Inputs = std::array<Input, Batch>;
 
-    std::array<Inputs, Batch> next{};
-    const auto load_saved = [&](int first_step) {
+    __device__ __forceinline__ void load_saved(Inputs& inputs, int first) const {
 #pragma unroll
         for (int slot = 0; slot < Batch; ++slot) {
-            if (sweep.has(first_step + slot)) {
-                next[slot].z = saved_z.load(first_step + slot);
+            if (sweep_.has(first + slot)) {
+                inputs[slot].z = z_.load(first + slot);
                 if constexpr (is_gated(Kind)) {
-                    next[slot].gate = saved_gate.load(first_step + slot);
-                }
-            }
-        }
-    };
-    const auto load_products = [&](int first_step) {
-#pragma unroll
-        for (int slot = 0; slot < Batch; ++slot) {
-            if (sweep.has(first_step + slot)) {
-                next[slot].product = products.load(first_step + slot);
-            }
-        }
-    };
-    load_saved(0);
-    products.wait();
-    load_products(0);
-
-    Packet z_sums{};
-    Packet gate_sums{};
-#pragma unroll 1
-    for (int first_step = 0; first_step < AnySweep::steps; first_step += Batch) {
-        const std::array<Inputs, Batch> inputs = next;
-        load_saved(first_step + Batch);
-        load_products(first_step + Batch);
-        if (first_step == ((AnySweep::steps - 1) / Batch - 1) * Batch) {
-            products.release();
-        }
-#pragma unroll
-        for (int slot = 0; slot < Batch; ++slot) {
-            const int step = first_step + slot;
-            if (sweep.has(step)) {
-                Packet values = Access::widen(inputs[slot].product);
-                Packet z = Access::widen(inputs[slot].z);
-                Packet gate = Access::widen(inputs[slot].gate);
-#pragma unroll
-                for (int i = 0; i < packet_size; ++i) {
-                    const ActivationGradients result = activation_gradients<Kind>(values[i], z[i], gate[i]);
-                    z[i] = result.z;
-                    gate[i] = result.gate;
-                    values[i] = result.output;
-                }
-                z_gradient.store(step, z);
-                add_to(z_sums, z);
-                if constexpr (is_gated(Kind)) {
-                    gate_gradient.store(step, gate);
-                    add_to(gate_sums, gate);
-                }
-                if (matrices.output) {
-                    output.store(step, values);
+                    inputs[slot].gate = gate_.load(first + slot);
                 }
             }
         }
     }
 
-    const auto store_sums = [&](const MatrixRef& partial, Packet& sums) {
-        if (partial && partial_row >= 0) {
-            sum_across_lanes<AnySweep::lanes_per_row>(sums);
-            if (threadIdx.x % warp_size < AnySweep::lanes_per_row && sweep.first.count > 0) {
-                PackedAccess<float>::store(partial, {partial_row, sweep.first.column, packet_size}, sums);
+    template <class Products>
+    __device__ __forceinline__ void load_products(Inputs& inputs, int first, const Products& products) const {
+#pragma unroll
+        for (int slot = 0; slot < Batch; ++slot) {
+            if (sweep_.has(first + slot)) {
+                inputs[slot].product = products.load(first + slot);
             }
         }
-    };
-    store_sums(partials.z, z_sums);
-    if constexpr (is_gated(Kind)) {
-        store_sums(partials.gate, gate_sums);
     }
-}
+
+    __device__ __forceinline__ void apply(const Input& input, int step) {
+        Packet values = Access::widen(input.product);
+        Packet z = Access::widen(input.z);
+        Packet gate = Access::widen(input.gate);
+#pragma unroll
+        for (int i = 0; i < packet_size; ++i) {
+            const ActivationGradients result = activation_gradients<Kind, Sigmoid>(values[i], z[i], gate[i]);
+            z[i] = result.z;
+            gate[i] = result.gate;
+            values[i] = result.output;
+        }
+        const bool inside = sweep_.has(step);
+        z_gradient_.store(step, z, inside);
+        if (inside) {
+            add_to(z_sums_, z);
+        }
+        if constexpr (is_gated(Kind)) {
+            gate_gradient_.store(step, gate, inside);
+            if (inside) {
+                add_to(gate_sums_, gate);
+            }
+        }
+        if constexpr (Rebuilds) {
+            output_.store(step, values, inside);
+        }
+    }
+
+    const AnySweep& sweep_;
+    SweptMatrix<Access, AnySweep> z_, gate_, z_gradient_, gate_gradient_, output_;
+    Packet z_sums_{};
+    Packet gate_sums_{};
+};
 
 }  // namespace weft::detail

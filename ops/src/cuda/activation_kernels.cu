@@ -44,8 +44,12 @@ __global__ void gradient_kernel(MatrixRef product, GradientMatrices matrices, Pa
         const std::int64_t block_row = thread / warp_size / per_row;
         const WarpSweep sweep(grid, block_row * block_size, thread / warp_size % per_row * block_size,
                               threadIdx.x % warp_size);
-        sweep_activation_gradient<Access, Kind, 1>(matrices, sweep, ProductsInMemory<Access>{product, sweep},
-                                                   partials, block_row);
+        visit_flag(static_cast<bool>(matrices.output), [&](auto rebuilds) {
+            GradientSweep<Access, Kind, ExactSigmoid, decltype(rebuilds)::value, 1, WarpSweep> gradient(
+                matrices, sweep);
+            gradient.run(ProductsInMemory<Access>{product, sweep});
+            gradient.store_sums(partials, block_row);
+        });
     });
 }
 

@@ -26,7 +26,7 @@ PlanKey key_of(const Matmul& matmul, const LtActivation& activation, PlanKey::Si
 
 }  // namespace
 
-CublasLt::CublasLt(const Device& device) : failure_(device.backend().failure()), workspaces_(device) {
+CublasLt::CublasLt(const Device& device) : failure_(device.backend().failure()) {
     const CurrentGpu current(device);
     const OutsideCapture outside;
     check_cublas(cublasLtCreate(&handle_), "cublasLtCreate", device);
@@ -45,7 +45,7 @@ bool CublasLt::run(const Matmul& matmul, const LtActivation& activation, Stream&
     if (!algorithm) {
         return false;
     }
-    const cublasStatus_t status = call.launch(*algorithm, workspaces_.of(stream));
+    const cublasStatus_t status = call.launch(*algorithm);
     Check("gemm", stream.device())
         .that<DeviceError>(status == CUBLAS_STATUS_SUCCESS || status == CUBLAS_STATUS_NOT_SUPPORTED,
                            "cublasLtMatmul returned {} for {} times {} into {}, with bias {} and epilogue {}",
@@ -66,8 +66,9 @@ CublasLt::Choice CublasLt::choose(LtCall& call, const Matmul& matmul, const LtAc
         choice = tune(call, stream);
         tuned_.insert(approximate, choice);
     }
-    if (!choice || !call.supports(*choice)) {
-        const std::vector<cublasLtMatmulAlgo_t> suggested = call.suggest(algorithms_to_time);
+    choice = choice ? call.adopt(*choice) : choice;
+    if (!choice) {
+        const std::vector<LtAlgorithm> suggested = call.suggest(algorithms_to_time);
         choice = suggested.empty() ? Choice{} : suggested.front();
     }
     by_exact_shape_.insert(exact, choice);
@@ -75,17 +76,15 @@ CublasLt::Choice CublasLt::choose(LtCall& call, const Matmul& matmul, const LtAc
 }
 
 CublasLt::Choice CublasLt::tune(LtCall& call, Stream& stream) {
-    void* workspace = workspaces_.of(stream);
-    std::vector<cublasLtMatmulAlgo_t> algorithms = call.suggest(algorithms_to_time);
+    std::vector<LtAlgorithm> algorithms = call.suggest(algorithms_to_time);
     // The first launch loads the kernel, and shows whether the suggestion holds.
-    std::erase_if(algorithms, [&](const auto& algorithm) {
-        return call.launch(algorithm, workspace) != CUBLAS_STATUS_SUCCESS;
-    });
+    std::erase_if(algorithms,
+                  [&](const auto& algorithm) { return call.launch(algorithm) != CUBLAS_STATUS_SUCCESS; });
     if (algorithms.empty()) {
         return {};
     }
     return algorithms[fastest(algorithms.size(), stream, [&](std::size_t i) {
-        check_cublas(call.launch(algorithms[i], workspace), "cublasLtMatmul", stream.device());
+        check_cublas(call.launch(algorithms[i]), "cublasLtMatmul", stream.device());
     })];
 }
 

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "cuda/lt_call.hpp"
-#include "cuda/workspaces.hpp"
 #include "gemm/plan_cache.hpp"
 
 namespace weft::detail {
@@ -17,20 +16,16 @@ public:
     CublasLt& operator=(const CublasLt&) = delete;
     ~CublasLt();
 
-    /// Allocates the stream's workspace now.
-    void prepare(Stream& stream) { workspaces_.of(stream); }
-
     /// Returns false, having queued nothing, if no algorithm can make the call.
     bool run(const Matmul& matmul, const LtActivation& activation, Stream& stream);
 
 private:
-    using Choice = std::optional<cublasLtMatmulAlgo_t>;
+    using Choice = std::optional<LtAlgorithm>;
 
     Choice choose(LtCall& call, const Matmul& matmul, const LtActivation& activation, Stream& stream);
     Choice tune(LtCall& call, Stream& stream);
 
     std::shared_ptr<FailureSlot> failure_;
-    Workspaces workspaces_;
     cublasLtHandle_t handle_ = nullptr;
     PlanCache<Choice> by_exact_shape_;
     PlanCache<Choice> tuned_;  // By approximate shape.

@@ -59,8 +59,7 @@ void CudaEngine::column_sums(const ColumnSum& job, Stream& stream) {
     launch_column_sums(job, stream);
 }
 
-std::vector<GemmPlan> CudaEngine::candidates(const GemmTask& task, Stream& stream) {
-    cublaslt_.prepare(stream);
+std::vector<GemmPlan> CudaEngine::candidates(const GemmTask& task) {
     const GemmPath path = task.policy.path;
     std::vector<GemmPlan> plans;
     if (has_hopper_kernels_ && (path == GemmPath::automatic || path == GemmPath::hopper)) {

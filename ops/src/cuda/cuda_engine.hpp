@@ -30,7 +30,7 @@ public:
     const ClusteringKernels& clustering() const override { return cuda_clustering_kernels(); }
 
 protected:
-    std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) override;
+    std::vector<GemmPlan> candidates(const GemmTask& task) override;
     bool needs_rehearsal() const override { return true; }
 
 private:

@@ -1,12 +1,34 @@
 #include "cuda/lt_call.hpp"
 
+#include <algorithm>
+
 #include <weft/cuda_interop.hpp>
 
-#include "cuda/workspaces.hpp"
+#include "cuda/cuda_support.hpp"
 
 namespace weft::detail {
 
 namespace {
+
+constexpr std::size_t most_workspace_bytes = std::size_t{32} << 20;
+
+/// The family of cuBLASLt's kernels for Hopper and later.
+constexpr std::int32_t newest_family = 66;
+
+/// Some of cuBLASLt's older kernels round a 16-bit product before they add to it, and nothing says which.
+/// Refusing them all sends the call through fp32. Before Hopper there are no others, so large calls keep them
+/// for speed.
+bool must_add_in_fp32(const Matmul& matmul, const Device& device) {
+    constexpr std::int64_t large = 1 << 20;
+    if (matmul.d.dtype() == DType::f32 || (!matmul.addend && !matmul.bias)) {
+        return false;
+    }
+    int generation = 0;
+    check_cuda(
+        cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device.location().index),
+        "cudaDeviceGetAttribute", device);
+    return generation >= 9 || matmul.d.element_count() < large;
+}
 
 cudaDataType_t cuda_type(DType dtype) {
     if (is_fp8(dtype)) {
@@ -48,6 +70,8 @@ void LtCall::describe(cublasLtMatrixLayoutOpaque_t& layout, const TensorView& ma
 
 LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation& activation, Stream& stream)
     : handle_(handle), matmul_(matmul), stream_(stream) {
+    must_add_in_fp32_ =
+        activation.epilogue == CUBLASLT_EPILOGUE_DEFAULT && must_add_in_fp32(matmul, stream.device());
     const bool tf32 = matmul.policy.allow_tf32 && matmul.a.dtype() == DType::f32;
     check_cublas(cublasLtMatmulDescInit(&operation_, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                                         CUDA_R_32F),
@@ -80,7 +104,6 @@ LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation
     describe(d_, matmul.d);
 }
 
-/// Before CUDA 13.2, algorithm 66 is wrong once a leading dimension passes 2^31 bytes.
 bool LtCall::is_trusted(const cublasLtMatmulAlgo_t& algorithm) const {
     std::int32_t id = 0;
     check_cublas(
@@ -89,11 +112,14 @@ bool LtCall::is_trusted(const cublasLtMatmulAlgo_t& algorithm) const {
     const auto is_short = [](const TensorView& matrix) {
         return layout_of(matrix).leading * size_of(matrix.dtype()) <= INT32_MAX;
     };
-    return id != 66 ||
-           (is_short(matmul_.a) && is_short(matmul_.b) && is_short(addend()) && is_short(matmul_.d));
+    if (id != newest_family) {
+        return !must_add_in_fp32_;
+    }
+    // Before CUDA 13.2, this family is wrong once a leading dimension passes 2^31 bytes.
+    return is_short(matmul_.a) && is_short(matmul_.b) && is_short(addend()) && is_short(matmul_.d);
 }
 
-std::vector<cublasLtMatmulAlgo_t> LtCall::suggest(int count) {
+std::vector<LtAlgorithm> LtCall::suggest(int count) {
     cublasLtMatmulPreferenceOpaque_t preference{};
     check_cublas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit", stream_.device());
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -103,7 +129,7 @@ std::vector<cublasLtMatmulAlgo_t> LtCall::suggest(int count) {
     const auto alignment = [](const TensorView& matrix) {
         return static_cast<std::uint32_t>(pointer_alignment(matrix));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{Workspaces::bytes});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{most_workspace_bytes});
     // The other ways to split k keep partial sums in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(matmul_.b));
@@ -121,28 +147,33 @@ std::vector<cublasLtMatmulAlgo_t> LtCall::suggest(int count) {
     check_cublas(status, "cublasLtMatmulAlgoGetHeuristic", stream_.device());
     results.resize(static_cast<std::size_t>(found));
 
-    std::vector<cublasLtMatmulAlgo_t> algorithms;
+    std::vector<LtAlgorithm> algorithms;
     for (const cublasLtMatmulHeuristicResult_t& result : results) {
         if (result.state == CUBLAS_STATUS_SUCCESS && is_trusted(result.algo)) {
-            algorithms.push_back(result.algo);
+            algorithms.push_back({result.algo, result.workspaceSize});
         }
     }
     return algorithms;
 }
 
-bool LtCall::supports(const cublasLtMatmulAlgo_t& algorithm) {
+std::optional<LtAlgorithm> LtCall::adopt(const LtAlgorithm& chosen) {
     cublasLtMatmulHeuristicResult_t result{};
-    return cublasLtMatmulAlgoCheck(handle_, &operation_, &b_, &a_, &addend_, &d_, &algorithm, &result) ==
-               CUBLAS_STATUS_SUCCESS &&
-           result.workspaceSize <= Workspaces::bytes && is_trusted(algorithm);
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoCheck(handle_, &operation_, &b_, &a_, &addend_, &d_, &chosen.algorithm, &result);
+    if (status != CUBLAS_STATUS_SUCCESS || result.workspaceSize > most_workspace_bytes ||
+        !is_trusted(chosen.algorithm)) {
+        return std::nullopt;
+    }
+    return LtAlgorithm{chosen.algorithm, std::max(result.workspaceSize, chosen.workspace_bytes)};
 }
 
-cublasStatus_t LtCall::launch(const cublasLtMatmulAlgo_t& algorithm, void* workspace) {
+cublasStatus_t LtCall::launch(const LtAlgorithm& chosen) {
     const float alpha = 1;
     const float beta = matmul_.addend ? 1 : 0;
+    const Buffer workspace(static_cast<std::int64_t>(chosen.workspace_bytes), stream_);
     return cublasLtMatmul(handle_, &operation_, &alpha, matmul_.b.data(), &b_, matmul_.a.data(), &a_, &beta,
-                          addend().data(), &addend_, matmul_.d.data(), &d_, &algorithm, workspace,
-                          Workspaces::bytes, cuda_handle(stream_));
+                          addend().data(), &addend_, matmul_.d.data(), &d_, &chosen.algorithm,
+                          workspace.data(), chosen.workspace_bytes, cuda_handle(stream_));
 }
 
 }  // namespace weft::detail

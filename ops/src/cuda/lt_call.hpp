@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include <cublasLt.h>
@@ -14,6 +15,11 @@ struct LtActivation {
     TensorView pre_activation{};  ///< Row-major, for the epilogues that write or read one.
 };
 
+struct LtAlgorithm {
+    cublasLtMatmulAlgo_t algorithm;
+    std::size_t workspace_bytes;
+};
+
 /// Throws DeviceError, naming `call`, unless `status` is success.
 void check_cublas(cublasStatus_t status, const char* call, const Device& device);
 
@@ -24,11 +30,12 @@ public:
     LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation& activation, Stream& stream);
 
     /// Up to `count` algorithms that can make this call, the most promising first.
-    std::vector<cublasLtMatmulAlgo_t> suggest(int count);
-    /// Whether an algorithm that was chosen for a similar call can make this one.
-    bool supports(const cublasLtMatmulAlgo_t& algorithm);
+    std::vector<LtAlgorithm> suggest(int count);
+    /// An algorithm that was chosen for a similar call, if it can make this one.
+    std::optional<LtAlgorithm> adopt(const LtAlgorithm& chosen);
 
-    cublasStatus_t launch(const cublasLtMatmulAlgo_t& algorithm, void* workspace);
+    /// Takes the workspace from the stream's pool.
+    cublasStatus_t launch(const LtAlgorithm& chosen);
 
 private:
     template <class Value>
@@ -40,6 +47,7 @@ private:
     cublasLtHandle_t handle_;
     const Matmul& matmul_;
     Stream& stream_;
+    bool must_add_in_fp32_ = false;
     cublasLtMatmulDescOpaque_t operation_{};
     cublasLtMatrixLayoutOpaque_t a_{};
     cublasLtMatrixLayoutOpaque_t b_{};

@@ -32,6 +32,16 @@ decltype(auto) visit_access(DType dtype, bool packed_halves, const Visitor& visi
     return dtype == DType::bf16 ? visitor(PackedAccess<BFloat16>{}) : visitor(PackedAccess<Float16>{});
 }
 
+/// Calls `visitor` with the flag as a type.
+template <class Visitor>
+__device__ __forceinline__ void visit_flag(bool flag, const Visitor& visitor) {
+    if (flag) {
+        visitor(std::true_type{});
+    } else {
+        visitor(std::false_type{});
+    }
+}
+
 /// Adds up the lanes whose numbers are equal modulo `Stride`, as a tree. Each gets its total.
 template <int Stride>
 __device__ __forceinline__ void sum_across_lanes(Packet& values) {

@@ -38,6 +38,21 @@ struct Sweep {
     int rows_left;
 };
 
+/// A store under a predicate, where an `if` would become a branch around all that computes its value.
+template <bool EvictFirst>
+__device__ __forceinline__ void store_if(bool wanted, uint4* address, uint4 value) {
+#define WEFT_STORE_IF(HINT)                                                               \
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" HINT \
+                 ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(wanted ? 1 : 0),               \
+                 "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w))
+    if constexpr (EvictFirst) {
+        WEFT_STORE_IF(".cs");
+    } else {
+        WEFT_STORE_IF("");
+    }
+#undef WEFT_STORE_IF
+}
+
 /// A lane's packets of one matrix along a sweep. With PackedAccess an address costs one instruction.
 template <class Access, class AnySweep>
 class SweptMatrix {
@@ -53,8 +68,8 @@ public:
         return reinterpret_cast<Raw*>(first_ + std::uint64_t{static_cast<std::uint32_t>(step)} * step_bytes_);
     }
     __device__ __forceinline__ Raw load(int step) const { return *address(step); }
-    __device__ __forceinline__ void store(int step, const Packet& values) const {
-        *address(step) = Access::narrow(values);
+    __device__ __forceinline__ void store(int step, const Packet& values, bool wanted) const {
+        store_if<false>(wanted, address(step), Access::narrow(values));
     }
 
 private:
@@ -69,8 +84,10 @@ public:
         : matrix_(matrix), sweep_(sweep) {}
 
     __device__ __forceinline__ Packet load(int step) const { return load_packet(matrix_, sweep_.at(step)); }
-    __device__ __forceinline__ void store(int step, const Packet& values) const {
-        store_packet(matrix_, sweep_.at(step), values);
+    __device__ __forceinline__ void store(int step, const Packet& values, bool wanted) const {
+        if (wanted) {
+            store_packet(matrix_, sweep_.at(step), values);
+        }
     }
 
 private:

@@ -50,7 +50,7 @@ GemmPlan Engine::plan(const GemmTask& task, Stream& stream) {
     if (task.has_empty_axis()) {
         return unfused_plan;
     }
-    const std::vector<GemmPlan> plans = candidates(task, stream);
+    const std::vector<GemmPlan> plans = candidates(task);
     if (!needs_rehearsal()) {
         return plans.front();
     }
@@ -68,11 +68,11 @@ GemmPlan Engine::plan(const GemmTask& task, Stream& stream) {
     return best;
 }
 
-std::optional<GemmPlan> Engine::flagged_plan(const GemmTask& task, Stream& stream) {
+std::optional<GemmPlan> Engine::flagged_plan(const GemmTask& task) {
     if (task.has_empty_axis()) {
         return std::nullopt;
     }
-    const std::vector<GemmPlan> plans = candidates(task, stream);
+    const std::vector<GemmPlan> plans = candidates(task);
     return plans.empty() ? std::nullopt : std::optional(plans.front());
 }
 
@@ -88,8 +88,11 @@ GemmPlan Engine::rehearse(const GemmTask& task, const std::vector<GemmPlan>& pla
             plan.run(*this, scratch.task, stream);
         }
         scratch.task.is_rehearsal = false;
-        return plans[fastest(plans.size(), stream,
-                             [&](std::size_t i) { plans[i].run(*this, scratch.task, stream); })];
+        // A run timed alone cannot show what a plan gains by overlapping its launch, and the rule allows for
+        // that.
+        constexpr double head_start = 2e-6;
+        const auto run = [&](std::size_t i) { plans[i].run(*this, scratch.task, stream); };
+        return plans[fastest(plans.size(), stream, run, head_start)];
     } catch (const OutOfMemory&) {
         return plans.front();  // The real task may still fit.
     }

@@ -37,7 +37,7 @@ struct Matmul {
     TensorView b_scale{};
 };
 
-/// What ops keeps per device: its plans, its workspaces and the only dispatch to a back end.
+/// What ops keeps per device: its plans, and the only dispatch to a back end.
 class Engine {
 public:
     static Engine& of(const Device& device);
@@ -53,7 +53,7 @@ public:
 
     /// The plan, if there is one, that runs a task's flagged schedule as a single launch. Its kernel is
     /// loaded.
-    std::optional<GemmPlan> flagged_plan(const GemmTask& task, Stream& stream);
+    std::optional<GemmPlan> flagged_plan(const GemmTask& task);
 
     /// Adds to the number of live TuningPauses.
     void count_tuning_pauses(int change) { tuning_pauses_ += change; }
@@ -79,9 +79,9 @@ public:
     virtual const ClusteringKernels& clustering() const = 0;
 
 protected:
-    /// The plans that can run the task under its policy, at least one unless it is flagged; the first is the
-    /// choice by rule. Also readies what they need on this stream.
-    virtual std::vector<GemmPlan> candidates(const GemmTask& task, Stream& stream) = 0;
+    /// The plans that can run the task under its policy, at least one unless it is flagged. The first is the
+    /// choice by rule.
+    virtual std::vector<GemmPlan> candidates(const GemmTask& task) = 0;
     /// Whether kernels load on first use, or have variants to time.
     virtual bool needs_rehearsal() const = 0;
 

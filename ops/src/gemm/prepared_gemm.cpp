@@ -78,9 +78,9 @@ struct PreparedGemm::Steps {
     }
 
     /// Takes the problem if one launch can run all of `flagged`.
-    bool add_as_one_launch(const GemmProblem& problem, FlaggedSchedule& flagged, Stream& stream) {
+    bool add_as_one_launch(const GemmProblem& problem, FlaggedSchedule& flagged) {
         GemmTask task(problem, flagged.flagged_launch());
-        if (const std::optional<GemmPlan> plan = engine->flagged_plan(task, stream)) {
+        if (const std::optional<GemmPlan> plan = engine->flagged_plan(task)) {
             tasks.push_back(std::move(task));
             plans.push_back(*plan);
             one_launch = &flagged;
@@ -105,7 +105,7 @@ PreparedGemm::PreparedGemm(const Check& check, GemmProblem problem, Stream& stre
         validate_schedule(check, problem, *schedule);
     }
     if (auto* flagged = dynamic_cast<FlaggedSchedule*>(schedule);
-        flagged != nullptr && steps_->add_as_one_launch(problem, *flagged, stream)) {
+        flagged != nullptr && steps_->add_as_one_launch(problem, *flagged)) {
         return;
     }
     if (schedule == nullptr || schedule->steps().size() <= 1) {

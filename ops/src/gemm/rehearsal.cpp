@@ -84,7 +84,8 @@ ScratchTask::ScratchTask(GemmTask original, Stream& stream) : task(std::move(ori
     });
 }
 
-std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(std::size_t)>& run) {
+std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(std::size_t)>& run,
+                    double head_start) {
     constexpr std::size_t rounds_between_cuts = 3;
     constexpr int stages = 3;
     constexpr double keep_within = 1.06;
@@ -108,8 +109,9 @@ std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(
         }
         stream.synchronize();
         for (std::size_t i = 0; i < spans.size(); ++i) {
-            seconds[contenders[i % contenders.size()]].push_back(
-                spans[i].second.seconds_since(spans[i].first));
+            const std::size_t contender = contenders[i % contenders.size()];
+            seconds[contender].push_back(std::max(
+                spans[i].second.seconds_since(spans[i].first) - (contender == 0 ? head_start : 0), 0.0));
         }
         std::stable_sort(contenders.begin(), contenders.end(), [&](std::size_t left, std::size_t right) {
             return median(seconds[left]) < median(seconds[right]);

@@ -19,6 +19,8 @@ struct ScratchTask {
 };
 
 /// The i below `count` for which the work that run(i) queues is fastest. Waits on the host.
-std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(std::size_t)>& run);
+/// The first is credited with `head_start` seconds.
+std::size_t fastest(std::size_t count, Stream& stream, const std::function<void(std::size_t)>& run,
+                    double head_start = 0);
 
 }  // namespace weft::detail

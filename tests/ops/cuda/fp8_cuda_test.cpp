@@ -17,7 +17,6 @@ TEST_CASE("cuBLASLt takes the FP8 calls that are documented as fast", "[fp8][gpu
     WEFT_SKIP_UNLESS(10 * gpu.major + gpu.minor >= 89, "the GPU has no FP8 tensor cores");
     Stream stream = device().make_stream();
     detail::CublasLt& cublaslt = detail::CudaEngine::from(detail::Engine::of(device())).cublaslt();
-    cublaslt.prepare(stream);
     const Tensor scale = upload(Matrix(1, 1, 0.5), DType::f32, stream);
     for (const auto& [a_type, b_type] :
          {std::pair(DType::e4m3, DType::e4m3), {DType::e4m3, DType::e5m2}, {DType::e5m2, DType::e4m3}}) {

@@ -13,6 +13,11 @@ namespace weft::detail::hopper {
 using PanelSweep = Sweep<block_rows, panel_columns, epilogue_warps>;
 using BoxSweep = Sweep<block_rows, box_size, epilogue_warps>;
 
+/// Three warps have to keep up with the tensor cores, so bf16 takes the cheaper sigmoid that is as fine as it
+/// is.
+template <class T>
+using SigmoidFor = std::conditional_t<std::is_same_v<T, BFloat16>, FastSigmoid, ExactSigmoid>;
+
 /// Where a panel goes.
 struct PanelPlace {
     template <class AnySweep>
@@ -60,7 +65,7 @@ struct StoreEpilogue {
             std::array<uint4, batch> packets;
 #pragma unroll
             for (int i = 0; i < batch; ++i) {
-                packets[i] = sums.rounded(sweep.row_in_block(step + i), sweep.packet);
+                packets[i] = sums.rounded(sweep, step + i);
             }
             if (step + batch >= PanelSweep::steps) {
                 sums.release();
@@ -98,7 +103,7 @@ struct AddEpilogue {
                 Batch packets;
 #pragma unroll
                 for (int i = 0; i < batch; ++i) {
-                    packets[i] = sums.unrounded(sweep.row_in_block(step + i), sweep.packet);
+                    packets[i] = sums.unrounded(sweep, step + i);
                 }
                 if (step + batch >= BoxSweep::steps) {
                     sums.release();
@@ -162,7 +167,8 @@ __device__ __forceinline__ void store_activation(const ActivationMatrices& matri
     if constexpr (is_gated(Kind)) {
         store_if<true>(inside && matrices.gate, to.gate, gate);
     }
-    store_if<false>(inside, to.output, pack<T>(activate_packet<Kind>(unpack<T>(z), unpack<T>(gate))));
+    store_if<false>(inside, to.output,
+                    pack<T>(activate_packet<Kind, SigmoidFor<T>>(unpack<T>(z), unpack<T>(gate))));
 }
 
 /// When gated, the panel's first box is z and its second the gate.
@@ -171,75 +177,64 @@ struct ForwardEpilogue {
     static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
                                                HandoverReader& sums) {
         using AnySweep = std::conditional_t<is_gated(Kind), BoxSweep, PanelSweep>;
-        constexpr int batch = 2;
+        constexpr int batch = 4;
+        static_assert(AnySweep::steps % batch != 0);
         const auto sweep = place.sweep<AnySweep>();
         using Swept = SweptMatrix<PackedAccess<T>, AnySweep>;
         const Swept saved_z(params.forward.z, sweep);
         const Swept saved_gate(params.forward.gate, sweep);
         const Swept output(params.forward.output, sweep);
 
-        std::array<uint4, batch> z;
-        std::array<uint4, batch> gate;
-        const auto read = [&](int step) {
-#pragma unroll
-            for (int i = 0; i < batch; ++i) {
-                z[i] = sums.rounded(sweep.row_in_block(step + i), sweep.packet);
-                gate[i] = is_gated(Kind) ? sums.rounded(sweep.row_in_block(step + i),
-                                                        sweep.packet + BoxSweep::lanes_per_row)
-                                         : z[i];
-            }
-        };
         sums.wait();
-        read(0);
 #pragma unroll 1
-        for (int step = 0; step < AnySweep::steps; step += batch) {
-            const std::array inputs{z, gate};
-            step + batch < AnySweep::steps ? read(step + batch) : sums.release();
+        for (int first = 0; first < AnySweep::steps; first += batch) {
+            std::array<uint4, batch> z;
+            std::array<uint4, batch> gate;
 #pragma unroll
             for (int i = 0; i < batch; ++i) {
-                store_activation<T, Kind>(
-                    params.forward,
-                    {saved_z.address(step + i), saved_gate.address(step + i), output.address(step + i)},
-                    inputs[0][i], inputs[1][i], sweep.has(step + i));
+                z[i] = sums.rounded(sweep, first + i);
+                gate[i] = is_gated(Kind) ? sums.rounded(sweep, first + i, 1) : z[i];
+            }
+            const bool is_last = first + batch >= AnySweep::steps;
+            if (is_last) {
+                sums.release();
+            }
+#pragma unroll
+            for (int i = 0; i < batch; ++i) {
+                const int step = first + i;
+                if (i < AnySweep::steps % batch || !is_last) {
+                    store_activation<T, Kind>(
+                        params.forward,
+                        {saved_z.address(step), saved_gate.address(step), output.address(step)}, z[i],
+                        gate[i], sweep.has(step));
+                }
             }
         }
     }
 };
 
-template <class T, Activation Kind>
+template <class T, Activation Kind, bool Rebuilds>
 struct GradientEpilogue {
     struct Products {
-        __device__ __forceinline__ void wait() const {
-            sums.wait();
-            if (place.is_first) {  // Any earlier, a long main loop would push them out of L2 again.
-                place.prefetch(matrices.z);
-                if constexpr (is_gated(Kind)) {
-                    place.prefetch(matrices.gate);
-                }
-            }
-        }
-        __device__ __forceinline__ uint4 load(int step) const {
-            return sums.rounded(sweep.row_in_block(step), sweep.packet);
-        }
+        __device__ __forceinline__ void wait() const { sums.wait(); }
+        __device__ __forceinline__ uint4 load(int step) const { return sums.rounded(sweep, step); }
         __device__ __forceinline__ void release() const { sums.release(); }
 
-        const GradientMatrices& matrices;
-        const PanelPlace& place;
         const PanelSweep& sweep;
         HandoverReader& sums;
     };
 
     static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
                                                HandoverReader& sums) {
-        constexpr int batch = is_gated(Kind) ? 2 : 3;
+        constexpr int batch = is_gated(Kind) ? 2 : 4;
         const auto sweep = place.sweep<PanelSweep>();
-        const int partial_row =
-            place.rows.offset < place.rows.end
-                ? place.rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size
-                : -1;
-        sweep_activation_gradient<PackedAccess<T>, Kind, batch>(
-            params.backward, sweep, Products{params.backward, place, sweep, sums}, params.partials,
-            partial_row);
+        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, batch, PanelSweep> gradient(
+            params.backward, sweep);
+        gradient.run(Products{sweep, sums});
+        if (place.rows.offset < place.rows.end) {
+            gradient.store_sums(params.partials,
+                                place.rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size);
+        }
     }
 };
 

@@ -89,14 +89,16 @@ public:
 
     __device__ __forceinline__ void wait() const { handover_.full.wait(parity_); }
 
-    /// `packet` counts along the panel.
-    __device__ __forceinline__ uint4 rounded(unsigned row, unsigned packet) const {
-        return handover_.memory[packet / Handover::packets_per_row * Handover::packets_per_box +
-                                place(row, packet % Handover::packets_per_row)];
+    /// The lane's packet in a step of a sweep that starts at `box`.
+    template <class AnySweep>
+    __device__ __forceinline__ uint4 rounded(const AnySweep& sweep, int step, int box = 0) const {
+        return handover_.memory[(box + sweep.packet / Handover::packets_per_row) * Handover::packets_per_box +
+                                place(sweep, step)];
     }
 
-    __device__ __forceinline__ Packet unrounded(unsigned row, unsigned packet) const {
-        return read_floats(&handover_.memory[2 * place(row, packet)]);
+    template <class AnySweep>
+    __device__ __forceinline__ Packet unrounded(const AnySweep& sweep, int step) const {
+        return read_floats(&handover_.memory[2 * place(sweep, step)]);
     }
 
     __device__ __forceinline__ void release() {
@@ -105,9 +107,17 @@ public:
     }
 
 private:
-    /// A sweep's last step may pass the block's end. Such rows wrap around, and what they read is not used.
-    static __device__ __forceinline__ unsigned place(unsigned row, unsigned packet) {
-        return row % block_rows * Handover::packets_per_row + (packet ^ (row % 8));
+    /// The swizzle repeats every four steps, and written so it leaves an unrolled loop only a few distinct
+    /// offsets. A sweep's last steps may pass the block's end. They wrap around, and what they read is not
+    /// used.
+    template <class AnySweep>
+    static __device__ __forceinline__ int place(const AnySweep& sweep, int step) {
+        static_assert(4 * AnySweep::rows_per_step % 8 == 0);
+        const int row = sweep.row_in_block(step & 3);
+        const int packet = (sweep.packet % Handover::packets_per_row) ^ (row & 7);
+        return (row * Handover::packets_per_row + packet +
+                (step & ~3) * AnySweep::rows_per_step * Handover::packets_per_row) &
+               (Handover::packets_per_box - 1);
     }
 
     Handover& handover_;

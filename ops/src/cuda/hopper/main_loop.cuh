@@ -100,16 +100,6 @@ struct Ring {
     std::array<Barrier, Stages> empty;
 };
 
-/// Calls `visitor` with the flag as a type.
-template <class Visitor>
-__device__ __forceinline__ void visit_flag(bool flag, const Visitor& visitor) {
-    if (flag) {
-        visitor(std::true_type{});
-    } else {
-        visitor(std::false_type{});
-    }
-}
-
 /// The block's dynamic shared memory, which is all that it has, and so starts at a multiple of 1024.
 template <class Layout>
 __device__ __forceinline__ Layout& shared_memory() {

@@ -59,9 +59,14 @@ __device__ __forceinline__ void run_epilogues(const PersistentParams& params, Pe
         return;
     }
     visit_activation(params.activation, [&](auto kind) {
-        params.epilogue == EpilogueKind::activation
-            ? finish_panels<ForwardEpilogue<T, decltype(kind)::value>>(params, handover, [] {})
-            : finish_panels<GradientEpilogue<T, decltype(kind)::value>>(params, handover, [] {});
+        if (params.epilogue == EpilogueKind::activation) {
+            finish_panels<ForwardEpilogue<T, decltype(kind)::value>>(params, handover, [] {});
+            return;
+        }
+        visit_flag(static_cast<bool>(params.backward.output), [&](auto rebuilds) {
+            finish_panels<GradientEpilogue<T, decltype(kind)::value, decltype(rebuilds)::value>>(
+                params, handover, [] {});
+        });
     });
 }
 

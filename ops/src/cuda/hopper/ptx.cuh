@@ -155,21 +155,6 @@ __device__ __forceinline__ void show_to_copy_engine() {
     asm volatile("fence.proxy.async;" ::: "memory");
 }
 
-/// A store under a predicate, where an `if` would become a branch around all that computes its value.
-template <bool EvictFirst>
-__device__ __forceinline__ void store_if(bool wanted, uint4* address, uint4 value) {
-#define WEFT_STORE_IF(HINT)                                                               \
-    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" HINT \
-                 ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(wanted ? 1 : 0),               \
-                 "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w))
-    if constexpr (EvictFirst) {
-        WEFT_STORE_IF(".cs");
-    } else {
-        WEFT_STORE_IF("");
-    }
-#undef WEFT_STORE_IF
-}
-
 /// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void store_matrices(std::uint32_t row_address, const std::uint32_t* fragments) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),

@@ -58,7 +58,7 @@ struct ScatterEpilogue {
                     const MatrixRef& slot = flags.terms[rank].slot;
                     if (rank < flags.term_count && sweep.has(step + i)) {
                         terms[i][rank] = slot ? __ldcg(PackedAccess<T>::address(slot, sweep.at(step + i)))
-                                              : sums.rounded(sweep.row_in_block(step + i), sweep.packet);
+                                              : sums.rounded(sweep, step + i);
                     }
                 }
             }
