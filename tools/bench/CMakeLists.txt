@@ -3,6 +3,7 @@ set(reference_folder ${PROJECT_SOURCE_DIR}/tests)
 
 add_executable(weft-bench
   main.cpp settings.cpp platform.cpp expectation.cpp contest.cpp report.cpp workload.cpp
+  ranks.cpp strategies.cpp overlap_suites.cpp small_all_reduce_suite.cpp
   mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
   collective_kinds.cpp collectives_suite.cpp
   clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp
@@ -10,6 +11,8 @@ add_executable(weft-bench
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})
+# The synthetic group and peer memory are private to the library.
+target_include_directories(weft-bench PRIVATE ${PROJECT_SOURCE_DIR}/comm/src ${PROJECT_SOURCE_DIR}/runtime/src)
 target_link_libraries(weft-bench PRIVATE
   weft_tools_common nlohmann_json::nlohmann_json MPI::MPI_CXX OpenBLAS::OpenBLAS)
 

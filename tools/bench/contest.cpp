@@ -53,8 +53,12 @@ Step prepare(const Variant& variant, const Contest& contest, const Session& sess
     if (variant.plan) {
         result.plan = variant.plan();
     }
-    const bool replays = session.settings.graph && session.job.world().size() == 1;
+    const bool replays =
+        session.settings.graph.value_or(contest.replays.value_or(session.job.world().size() == 1));
     Step step = replays ? session.platform.capture(variant.step) : variant.step;
+    if (contest.decoy) {
+        contest.decoy(step);
+    }
     result.fault = faults_of(step, variant.expectations, session.platform, session.stream);
     if (result.fault.empty() && variant.further_fault) {
         result.fault = variant.further_fault();

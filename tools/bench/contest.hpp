@@ -52,6 +52,11 @@ struct Contest {
     /// Tensors that only the benchmark needs, to be left out of peak memory.
     std::int64_t unrelated_bytes = 0;
     std::vector<Variant> variants{};
+    /// Whether steps replay from graphs, unless --graph says. By default they do at one rank.
+    std::optional<bool> replays{};
+    /// Optional. Runs a step on other inputs just before its check. Otherwise a step that read a buffer too
+    /// early would find the right values there, left by the step before.
+    std::function<void(const Step&)> decoy{};
 };
 
 struct Timing {

@@ -23,7 +23,7 @@ public:
             dxs_.push_back(store_.random({shape.tokens, shape.width}));
         }
         while (std::ssize(layers_) < session.settings.blocks) {
-            layers_.push_back(make_mlp(shape, layers_.size(), session));
+            layers_.push_back(make_mlp(shape, layers_.size(), session.job.world(), session));
         }
     }
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include <fmt/core.h>
+#include <mpi.h>
 
 #include <weft/fill.hpp>
 
@@ -83,6 +84,12 @@ Matrix streamed_product(const TensorView& large, const Matrix& small, Stream& st
         std::ranges::copy(part.values(), &product(row, 0));
     }
     return product;
+}
+
+Matrix summed_over_ranks(Matrix matrix) {
+    MPI_Allreduce(MPI_IN_PLACE, matrix.values().data(), static_cast<int>(matrix.values().size()), MPI_DOUBLE,
+                  MPI_SUM, MPI_COMM_WORLD);
+    return matrix;
 }
 
 Expectation expect_product(const std::string& name, const TensorView& a, const TensorView& b,

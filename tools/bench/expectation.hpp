@@ -51,6 +51,9 @@ Matrix sampled_product(const TensorView& a, const TensorView& b, const Sample& r
 /// large [m, k] times small [k, n] in fp64. The host holds only a few rows of `large` at a time.
 Matrix streamed_product(const TensorView& large, const Matrix& small, Stream& stream);
 
+/// Collective over the job's ranks.
+Matrix summed_over_ranks(Matrix matrix);
+
 /// That d = a b, for operands as they are now.
 Expectation expect_product(const std::string& name, const TensorView& a, const TensorView& b,
                            const TensorView& d, Stream& stream, int roundings = 2);

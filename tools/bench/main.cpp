@@ -17,8 +17,9 @@ class Bench {
 public:
     void declare(tools::Flags& flags) {
         tools::Choices<Suite> suites;
-        for (const Suite& suite : {mlp_suite(), domino_suite(), gemm_suite(), tiled_suite(),
-                                   collectives_suite(), clustering_suite(), Suite{.name = "info"}}) {
+        for (const Suite& suite :
+             {mlp_suite(), domino_suite(), ag_gemm_suite(), gemm_rs_suite(), small_all_reduce_suite(),
+              gemm_suite(), tiled_suite(), collectives_suite(), clustering_suite(), Suite{.name = "info"}}) {
             suites.emplace_back(suite.name, suite);
         }
         flags.choice("SUITE", suite_, suites, "What to time; info describes the machine");

@@ -51,16 +51,16 @@ std::vector<Entry> entries_for(const Settings& settings, const std::vector<MlpSh
     return entries;
 }
 
-ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Session& session) {
+ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Group& group, const Session& session) {
     const auto initialize = [&](const Parameter& parameter, Stream& stream) {
         const Shape& whole = parameter.shard.global_shape;
         const double deviation = whole.axes() == 2 ? weight_deviation(whole[1]) : 0.25;
         fill_normal(parameter.value, 0, static_cast<float>(deviation), stream,
                     {.seed = seed + std::hash<std::string>()(parameter.name), .shard = parameter.shard});
     };
-    return {session.job.world(),
+    return {group,
             {.in_features = shape.width,
-             .hidden_features = shape.hidden * session.job.world().size(),
+             .hidden_features = shape.hidden * group.size(),
              .activation = shape.activation,
              .dtype = session.settings.dtype,
              .up_bias = shape.bias,

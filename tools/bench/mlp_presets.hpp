@@ -34,6 +34,6 @@ std::vector<Entry> entries_for(const Settings& settings, const std::vector<MlpSh
                                Outcome (*time)(const MlpShape&, const Session&));
 
 /// A layer of this shape on every rank, with random parameters.
-ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Session& session);
+ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Group& group, const Session& session);
 
 }  // namespace weft::bench

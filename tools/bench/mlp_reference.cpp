@@ -5,8 +5,6 @@
 #include <string>
 #include <utility>
 
-#include <mpi.h>
-
 namespace weft::bench {
 namespace {
 
@@ -15,12 +13,6 @@ using test::download;
 // Each sampled token costs a product with all the weights, and each sampled hidden feature one with all
 // tokens.
 constexpr std::int64_t costly_samples = 12;
-
-Matrix summed_over_ranks(Matrix matrix) {
-    MPI_Allreduce(MPI_IN_PLACE, matrix.values().data(), static_cast<int>(matrix.values().size()), MPI_DOUBLE,
-                  MPI_SUM, MPI_COMM_WORLD);
-    return matrix;
-}
 
 /// Where fp32 may land on either side of relu's kink, the slope is left open.
 Matrix slope_or_open(Activation activation, Matrix z) {

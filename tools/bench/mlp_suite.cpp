@@ -6,6 +6,7 @@
 
 #include "mlp_presets.hpp"
 #include "mlp_reference.hpp"
+#include "strategies.hpp"
 #include "suite.hpp"
 #include "workload.hpp"
 
@@ -18,6 +19,22 @@ struct Product {
     TensorView b;
     TensorView d;
 };
+
+/// A step's collectives alone, and in sequence with its `floor`. Backward gathers dy, and x once more.
+void add_communication(Contest& contest, const Variant& floor, const MlpShape& shape, const Ranks& ranks,
+                       const Rotation& rotation, TensorStore& store, const Session& session) {
+    Variant alone =
+        make_communication(ranks, shape.forward_only ? 1 : 3, shape.forward_only ? 1 : 2, store, session);
+    alone.step = rotation.over([once = alone.step](std::size_t /*copy*/) { once(); });
+    Expectations of_both = floor.expectations;
+    of_both.insert(of_both.end(), alone.expectations.begin(), alone.expectations.end());
+    const auto both = [first = alone.step, second = floor.step] {
+        first();
+        second();
+    };
+    contest.variants.push_back(std::move(alone));
+    contest.variants.push_back(bare_variant("sequence", both, std::move(of_both)));
+}
 
 /// A step's GEMMs with gate and up merged, and no bias, activation or communication. As in the real step,
 /// each reads what an earlier one has just written.
@@ -61,7 +78,6 @@ Variant make_floor(const MlpShape& shape, const MlpActivations& data, const Rota
 
 Outcome time_mlp(const MlpShape& shape, const Session& session) {
     const Settings& settings = session.settings;
-    const Group& world = session.job.world();
     const auto bytes_in_use = [&] { return session.job.device().memory_usage().in_use; };
     const std::int64_t weights = shape.width * (shape.merged_hidden() + shape.hidden);
     const Rotation rotation = shape.forward_only
@@ -70,20 +86,21 @@ Outcome time_mlp(const MlpShape& shape, const Session& session) {
 
     // Every rank makes all of x and dy, for the floor and the reference. The layer sees its own rows only.
     TensorStore store(settings.dtype, session.stream, 1);
-    const Range own = Partition::balanced(shape.tokens, world.size()).range(world.rank());
-    MlpActivations data{.own_tokens = own,
-                        .x = store.random({shape.tokens, shape.width}),
-                        .y = store.random({own.size(), shape.width})};
+    const Ranks ranks(session, store.random({shape.tokens, shape.width}));
+    const Range own = ranks.own();
+    MlpActivations data{
+        .own_tokens = own, .x = ranks.activation(), .y = store.random({own.size(), shape.width})};
     if (!shape.forward_only) {
         data.dy = store.random(data.x.shape());
+        ranks.match_absent(data.dy);
         data.dx = store.random(data.y.shape());
     }
     std::vector<ParallelMlp> layers;
-    layers.push_back(make_mlp(shape, 0, session));
+    layers.push_back(make_mlp(shape, 0, ranks.group(), session));
     const std::int64_t others_rows = data.x.bytes() - data.y.bytes() + data.dy.bytes() - data.dx.bytes();
     const std::int64_t before_copies = bytes_in_use();
     while (std::ssize(layers) < rotation.copies) {
-        layers.push_back(make_mlp(shape, layers.size(), session));
+        layers.push_back(make_mlp(shape, layers.size(), ranks.group(), session));
     }
 
     Contest contest{.name = shape.name,
@@ -93,10 +110,15 @@ Outcome time_mlp(const MlpShape& shape, const Session& session) {
                     .steps = rotation.steps,
                     .unrelated_bytes = others_rows + bytes_in_use() - before_copies};
     contest.shape.emplace_back("recompute", std::int64_t{settings.recompute});
-    const Expectations expectations = expect_mlp(layers.back(), data, session.stream);
-    add_library_variants(contest, session, all_forced_paths, [&](const GemmPolicy& policy) {
+    Expectations expectations = expect_mlp(layers.back(), data, session.stream);
+    for (Expectation& expectation : expectations) {
+        if (expectation.name == "y" || expectation.name == "dx") {
+            ranks.add_absent_terms(expectation);
+        }
+    }
+    const auto make_variant = [&](Overlap overlap, const GemmPolicy& policy) {
         const ForwardOptions options{.total_tokens = shape.tokens,
-                                     .overlap = settings.overlap,
+                                     .overlap = overlap,
                                      .recompute = settings.recompute,
                                      .inference = shape.forward_only,
                                      .policy = policy};
@@ -107,15 +129,28 @@ Outcome time_mlp(const MlpShape& shape, const Session& session) {
             }
         };
         return Variant{.step = rotation.over(step), .expectations = expectations};
-    });
+    };
+    add_library_variants(contest, session, all_forced_paths,
+                         [&](const GemmPolicy& policy) { return make_variant(settings.overlap, policy); });
 
     TensorStore floor_store(settings.dtype, session.stream, 2);
-    if (session.wants("floor")) {
-        contest.variants.insert(contest.variants.begin() + 1,
-                                make_floor(shape, data, rotation, floor_store, session));
-        contest.unrelated_bytes += floor_store.bytes();
+    Variant floor;
+    if (session.wants("floor") || session.wants("sequence")) {
+        floor = make_floor(shape, data, rotation, floor_store, session);
+        contest.variants.insert(contest.variants.begin() + 1, floor);
     }
-    return hold(contest, session);
+    if (ranks.group().size() > 1) {
+        add_communication(contest, floor, shape, ranks, rotation, floor_store, session);
+        add_forced_strategies(contest, ranks, session,
+                              [&](Overlap forced) { return make_variant(forced, {}); });
+        if (settings.overlap == Overlap::automatic) {
+            contest.variants.front().plan = [&] {
+                return automatic_choice(ranks, PipelineKind::gather, session);
+            };
+        }
+    }
+    contest.unrelated_bytes += floor_store.bytes();
+    return hold_strategies(contest, {"floor"}, ranks, session);
 }
 
 std::vector<Entry> mlp_entries(const Settings& settings) {
@@ -126,8 +161,9 @@ std::vector<Entry> mlp_entries(const Settings& settings) {
 
 Suite mlp_suite() {
     return {.name = "mlp",
-            .flags = {"--activation", "--bias", "--recompute", "--forward-only", "--overlap"},
-            .variants = {"weft", "floor", "hopper", "cublaslt-epilogue", "cublaslt-unfused"},
+            .flags = {"--activation", "--bias", "--recompute", "--forward-only", "--overlap", "--host-link"},
+            .variants = {"weft", "floor", "hopper", "cublaslt-epilogue", "cublaslt-unfused", "communication",
+                         "sequence", "off", "ring", "peer"},
             .entries = mlp_entries};
 }
 

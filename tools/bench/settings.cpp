@@ -38,7 +38,7 @@ std::string Sweep::op_name() const {
 
 void Settings::declare(tools::Flags& flags) {
     flags.text("--preset", presets, "NAME,...", "Shapes by name (default: all of the suite's)");
-    flags.text("--tokens", tokens, "M", "Rows, over all ranks. For tiled, a list of tile sizes");
+    flags.text("--tokens", tokens, "M", "Rows, over all ranks. A list for tiled, ag-gemm and gemm-rs");
     flags.text("--width", width, "K", "The model's width, or the inner size of a product");
     flags.text("--hidden", hidden, "N", "Hidden features per rank, or the columns of a product");
     flags.choice("--dtype", dtype, tools::compute_types(), "The working type (default: bf16)");
@@ -60,7 +60,9 @@ void Settings::declare(tools::Flags& flags) {
     flags.text("--variants", variants, "NAME,...", "Time only these (default: all)");
     flags.positive("--seconds", seconds, "Time to spend on each shape (default: 1.2)");
     flags.integer("--rounds", rounds, "Samples per variant, in place of --seconds", 1);
-    flags.choice("--graph", graph, tools::on_or_off(), "Replay CUDA graphs at one rank (default: on)");
+    flags.choice("--graph", graph, tools::on_or_off(),
+                 "Replay CUDA graphs (default: at one rank, and for small-all-reduce)");
+    flags.toggle("--host-link", host_link, "Synthetic: be one rank of 8, whose peers are in host memory");
     flags.text("--json", json, "FILE", "Also write the results to this file");
 }
 

@@ -57,7 +57,8 @@ struct Settings {
     std::string variants{};
     double seconds = 1.2;
     std::optional<int> rounds{};
-    bool graph = true;
+    std::optional<bool> graph{};
+    bool host_link = false;
     std::string json{};
 
     void declare(tools::Flags& flags);

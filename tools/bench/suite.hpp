@@ -20,6 +20,9 @@ struct Suite {
     bool refuses(const std::string& flag) const { return std::ranges::count(refused_flags, flag) > 0; }
 };
 
+Suite ag_gemm_suite();
+Suite gemm_rs_suite();
+Suite small_all_reduce_suite();
 Suite collectives_suite();
 Suite mlp_suite();
 Suite domino_suite();
