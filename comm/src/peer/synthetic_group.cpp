@@ -56,10 +56,17 @@ public:
 
     const char* why_no_lone_messages() const override { return "a synthetic group has no lone messages"; }
 
-    void all_reduce(const TensorView& /*input*/, const TensorView& /*output*/, ReduceOp /*op*/,
-                    Stream& /*stream*/, const Operation& operation) override {
-        refuse(operation);
+    void all_reduce(const TensorView& input, const TensorView& output, ReduceOp op, Stream& stream,
+                    const Operation& /*operation*/) override {
+        Check(operation_name).that(op == ReduceOp::sum, "it can only sum");
+        const Tensor inbox({input.element_count() / size_}, input.dtype(), stream);
+        const TensorView piece = input.reshaped({input.element_count()}).rows({0, inbox.element_count()});
+        for (int hop = 0; hop < 2 * (size_ - 1); ++hop) {
+            absent_->trade(piece, inbox, neighbour(-1), stream);
+        }
+        copy(input, output, stream);
     }
+
     void broadcast(const TensorView& /*tensor*/, int /*root*/, Stream& /*stream*/,
                    const Operation& operation) override {
         refuse(operation);

@@ -30,7 +30,8 @@ struct SyntheticOptions {
     SyntheticLink link = SyntheticLink::host;
 };
 
-/// A group that can gather and reduce-scatter sums, and no more. The other ranks are never late.
+/// A group that can gather and sum, and no more. The other ranks are never late. Group::all_reduce moves a
+/// ring's bytes, but they add nothing to it.
 class SyntheticGroup {
 public:
     /// `device` comes from a Context or from Device::cuda alike.
