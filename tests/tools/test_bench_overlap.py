@@ -61,6 +61,13 @@ def test_the_table_says_synthetic(bench: Launcher) -> None:
     assert "synthetic, link host" in job.stdout
 
 
+def test_domino_runs_over_the_host_link(bench: Launcher) -> None:
+    rows = report(bench, f"domino --tokens 104 {SIZES} --host-link")["rows"]
+    assert medians(rows).keys() == {"weft", "unsplit", "compute", "communication"}
+    assert rows[0]["shape"]["synthetic"]
+    assert "hidden_share" in rows[0]
+
+
 def test_small_all_reduce(bench: Launcher) -> None:
     rows = report(bench, "small-all-reduce --preset 16K --rounds 1", ranks=2)["rows"]
     assert medians(rows).keys() in ({"peer", "mpi"}, {"peer", "nccl"})
@@ -72,6 +79,7 @@ def test_small_all_reduce(bench: Launcher) -> None:
     [
         (f"ag-gemm --tokens 8 {SIZES} --host-link", 2, "--host-link is for one process"),
         (f"gemm-rs --tokens 12 {SIZES} --host-link", 1, "a multiple of 8"),
+        ("domino --host-link --overlap ring", 1, "only --overlap off"),
         ("gemm --host-link", 1, "--host-link does not apply"),
         ("small-all-reduce", 1, "at least 2 ranks"),
     ],

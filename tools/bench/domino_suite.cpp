@@ -4,9 +4,11 @@
 #include <utility>
 
 #include <weft/domino.hpp>
+#include <weft/error.hpp>
 
 #include "mlp_presets.hpp"
 #include "mlp_reference.hpp"
+#include "ranks.hpp"
 #include "suite.hpp"
 #include "workload.hpp"
 
@@ -17,24 +19,29 @@ namespace {
 class ResidualStack {
 public:
     ResidualStack(const MlpShape& shape, const Session& session)
-        : session_(session), store_(session.settings.dtype, session.stream, 1) {
+        : session_(session),
+          store_(session.settings.dtype, session.stream, 1),
+          ranks_(session, store_.random({shape.tokens, shape.width})) {
         for (int index = 0; index <= session.settings.blocks; ++index) {
-            xs_.push_back(store_.random({shape.tokens, shape.width}));
+            xs_.push_back(index == 0 ? ranks_.activation() : store_.random({shape.tokens, shape.width}));
             dxs_.push_back(store_.random({shape.tokens, shape.width}));
         }
         while (std::ssize(layers_) < session.settings.blocks) {
-            layers_.push_back(make_mlp(shape, layers_.size(), session.job.world(), session));
+            layers_.push_back(make_mlp(shape, layers_.size(), group(), session));
         }
     }
 
-    const Group& group() const { return layers_.front().group(); }
+    const Ranks& ranks() const { return ranks_; }
+    const Group& group() const { return ranks_.group(); }
 
     void step_unsplit() {
+        // Only in the plain all-reduce do absent ranks leave the sums alone.
+        const Overlap overlap = ranks_.is_synthetic() ? Overlap::off : session_.settings.overlap;
         std::vector<Saved> saved;
         for (std::size_t i = 0; i < layers_.size(); ++i) {
-            saved.push_back(layers_[i].forward(
-                xs_[i], xs_[i + 1], session_.stream,
-                {.sequence_parallel = false, .overlap = session_.settings.overlap, .residual = xs_[i]}));
+            saved.push_back(
+                layers_[i].forward(xs_[i], xs_[i + 1], session_.stream,
+                                   {.sequence_parallel = false, .overlap = overlap, .residual = xs_[i]}));
         }
         for (std::size_t i = layers_.size(); i-- > 0;) {
             layers_[i].backward(std::move(saved[i]), dxs_[i + 1], dxs_[i], session_.stream,
@@ -86,6 +93,7 @@ public:
 private:
     const Session& session_;
     TensorStore store_;
+    Ranks ranks_;
     std::vector<ParallelMlp> layers_;
     std::vector<TensorView> xs_;   // Block i reads xs_[i] and writes the next.
     std::vector<TensorView> dxs_;  // Their gradients.
@@ -134,6 +142,7 @@ Outcome time_domino(const MlpShape& shape, const Session& session) {
                     .unrelated_bytes = stack.inner_bytes()};
     contest.shape.emplace_back("blocks", std::int64_t{settings.blocks});
     contest.shape.emplace_back("micro_batches", std::int64_t{settings.micro_batches});
+    stack.ranks().apply_to(contest);
 
     DominoOptions options{.micro_batches = settings.micro_batches};
     contest.variants = {{.name = "weft", .step = stack.domino_step(options), .expectations = expectations},
@@ -156,6 +165,9 @@ Outcome time_domino(const MlpShape& shape, const Session& session) {
 }
 
 std::vector<Entry> domino_entries(const Settings& settings) {
+    if (settings.host_link && (settings.overlap == Overlap::ring || settings.overlap == Overlap::peer)) {
+        throw InvalidArgument("with --host-link, domino has only --overlap off");
+    }
     std::vector<MlpShape> presets = mlp_presets();
     std::erase_if(presets, [](const MlpShape& shape) { return shape.forward_only; });
     return entries_for(settings, presets, time_domino);
@@ -166,7 +178,7 @@ std::vector<Entry> domino_entries(const Settings& settings) {
 Suite domino_suite() {
     // No --activation: under relu, one schedule's roundings flip slopes that the other's reference has fixed.
     return {.name = "domino",
-            .flags = {"--bias", "--overlap", "--blocks", "--micro-batches"},
+            .flags = {"--bias", "--overlap", "--blocks", "--micro-batches", "--host-link"},
             .variants = {"weft", "unsplit", "compute", "communication"},
             .entries = domino_entries};
 }

@@ -90,10 +90,11 @@ void Ranks::add_absent_terms(Expectation& expectation) const {
     }
 }
 
-void Ranks::label(Contest& contest) const {
+void Ranks::apply_to(Contest& contest) const {
     if (group().size() == 1) {
         return;
     }
+    contest.replays = false;
     contest.shape.emplace_back("ranks", std::int64_t{group().size()});
     contest.shape.emplace_back("ranks_share_a_gpu", session_.job.context().shares_gpus());
     contest.shape.emplace_back("synthetic", is_synthetic());

@@ -43,8 +43,9 @@ public:
     /// Turns what is expected of the present ranks' sum into what is expected of all ranks'.
     void add_absent_terms(Expectation& expectation) const;
 
-    /// Says in the table and the JSON file what the timings are of.
-    void label(Contest& contest) const;
+    /// Says in the table and the JSON file what the timings are of, and has a synthetic rank do without
+    /// graphs as real ones do.
+    void apply_to(Contest& contest) const;
 
 private:
     /// Absent ranks are those from this one on.

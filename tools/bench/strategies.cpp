@@ -125,8 +125,7 @@ std::string automatic_choice(const Ranks& ranks, PipelineKind kind, const Sessio
 
 Outcome hold_strategies(Contest contest, const std::vector<std::string>& gemms_alone, const Ranks& ranks,
                         const Session& session) {
-    ranks.label(contest);
-    contest.replays = ranks.group().size() == 1;  // One rank of several runs as all of them would.
+    ranks.apply_to(contest);
     Outcome outcome = hold(contest, session);
     add_figures(outcome, gemms_alone, ranks, session);
     return outcome;
