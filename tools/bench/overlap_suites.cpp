@@ -213,8 +213,8 @@ std::vector<Entry> overlap_entries(const Settings& settings) {
 }
 
 template <PipelineKind Kind>
-Suite overlap_suite(std::string name) {
-    return {.name = std::move(name),
+Suite overlap_suite(const char* name) {
+    return {.name = name,
             .flags = {"--host-link"},
             .variants = {"weft", "off", "ring", "peer", "peer-cublaslt", "communication", "sequence",
                          "cublas", "cublaslt", "hopper", "blas"},

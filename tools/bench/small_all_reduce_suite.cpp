@@ -36,7 +36,7 @@ Outcome time_all_reduce(const Size& size, const Session& session) {
                               {"ranks_share_a_gpu", session.job.context().shares_gpus()}},
                     .steps = steps,
                     .replays = true};
-    const auto add = [&](const char* name, int roundings, auto all_reduce) -> Variant& {
+    const auto add = [&](const char* name, int roundings, const auto& all_reduce) -> Variant& {
         const auto step = [=] {
             for (int row = 0; row < steps; ++row) {
                 all_reduce(terms.rows({row, row + 1}), sums.rows({row, row + 1}));
