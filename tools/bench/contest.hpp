@@ -81,7 +81,7 @@ struct Outcome {
     Description shape{};
     double flops = 0;
     std::vector<Result> results{};
-    std::string text{};  ///< If not empty, it is printed in place of the usual table.
+    std::string text{};            ///< If not empty, it is printed in place of the usual table.
     std::optional<DType> dtype{};  ///< For work that does not follow --dtype.
 };
 

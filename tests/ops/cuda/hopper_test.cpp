@@ -1,10 +1,10 @@
 // Weft's own kernels. The persistent one has tiles of 128 x 256 and 128 x 128, in clusters of two along m,
 // and steps through k by 64. The decode kernel takes up to 64 rows, and splits k over a cluster.
 
+#include "support/cuda/hopper.hpp"
+
 #include <chrono>
 #include <thread>
-
-#include <cuda_runtime_api.h>
 
 #include <weft/gemm.hpp>
 
@@ -32,17 +32,6 @@ constexpr Operands forward{by_rows, by_columns};
 constexpr Operands dx{by_rows, by_rows};
 constexpr Operands dw{by_columns, by_rows};
 constexpr Operands all_operands[] = {forward, dx, dw, {by_columns, by_columns}};
-
-/// Skips the test on any other GPU.
-Stream stream_on_hopper() {
-    int major = 0;
-    REQUIRE(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device().location().index) ==
-            cudaSuccess);
-    if (major != 9) {
-        WEFT_SKIP("needs compute capability 9.0");
-    }
-    return device().make_stream();
-}
 
 /// Holds the stream while launches queue, so that each is ready before the last one ends.
 void hold_briefly(Stream& stream) {

@@ -134,7 +134,7 @@ std::vector<GemmPlan> plans_for(const GemmTask& task) {
     if (suits_decode_kernel(task)) {
         return {{"hopper-decode", run_decode<1>}, {"hopper-decode-2-per-sm", run_decode<2>}};
     }
-    return {{"hopper-persistent", run_persistent}};
+    return {{task.flagged ? "hopper-scheduled" : "hopper-persistent", run_persistent}};
 }
 
 bool is_likely_fastest(const GemmTask& task, int sm_budget) {

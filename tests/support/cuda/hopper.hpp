@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "support/catch.hpp"
+#include "support/environment.hpp"
+
+namespace weft::test {
+
+/// Skips the test on any other GPU.
+inline Stream stream_on_hopper() {
+    int major = 0;
+    REQUIRE(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device().location().index) ==
+            cudaSuccess);
+    if (major != 9) {
+        WEFT_SKIP("needs compute capability 9.0");
+    }
+    return device().make_stream();
+}
+
+}  // namespace weft::test
