@@ -10,8 +10,8 @@ namespace weft {
 
 /// The order in which to work through the rows of a pipeline's buffer, and when each range is ready.
 ///
-/// A consumer first resolves all that could block (plans, kernels, workspaces). It then calls start(), and for
-/// each step in turn acquire(), its own work on those rows, and release(). A schedule is run once.
+/// A consumer first resolves all that could block (plans, kernels, workspaces). It then calls start(), and
+/// for each step in turn acquire(), its own work on those rows, and release(). A schedule is run once.
 class RowSchedule {
 public:
     RowSchedule() = default;
