@@ -6,6 +6,7 @@
 
 #include "backend.hpp"
 #include "check.hpp"
+#include "deferred_checks.hpp"
 
 namespace weft {
 
@@ -49,6 +50,23 @@ MemoryUsage DeviceBackend::memory_usage() const {
 void DeviceBackend::reset_peak_memory() {
     const std::lock_guard lock(usage_mutex_);
     usage_.peak = usage_.in_use;
+}
+
+DeferredChecks& DeferredChecks::of(const Device& device) {
+    return device.backend().attachment<DeferredChecks>([] { return std::make_shared<DeferredChecks>(); });
+}
+
+void DeferredChecks::run(const Device& device) {
+    DeferredChecks& deferred = of(device);
+    const std::lock_guard lock(deferred.mutex_);
+    for (const auto& check : deferred.checks_) {
+        device.backend().failure()->run_unless_set(check);
+    }
+}
+
+void DeferredChecks::add(std::function<void()> check) {
+    const std::lock_guard lock(mutex_);
+    checks_.push_back(std::move(check));
 }
 
 }  // namespace detail
@@ -96,6 +114,7 @@ void Device::reset_peak_memory() const {
 }
 
 std::exception_ptr Device::status() const {
+    detail::DeferredChecks::run(*this);
     return backend_->failure()->get();
 }
 

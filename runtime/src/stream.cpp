@@ -4,6 +4,7 @@
 
 #include "backend.hpp"
 #include "check.hpp"
+#include "deferred_checks.hpp"
 
 namespace weft {
 
@@ -67,6 +68,7 @@ void Stream::synchronize() {
     Check("Stream::synchronize", device())
         .that(!backend().is_capturing(), "the stream is being captured in a CUDA graph");
     backend().wait_until_idle();
+    detail::DeferredChecks::run(device());
     device().backend().failure()->throw_if_set();
 }
 

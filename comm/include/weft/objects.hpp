@@ -38,7 +38,7 @@ struct Serializer {
                                   " bytes for an object of " + std::to_string(sizeof(T)));
         }
         T object{};
-        std::memcpy(&object, bytes.data(), sizeof(T));
+        std::memcpy(&object, bytes.data(), bytes.size());
         return object;
     }
 };

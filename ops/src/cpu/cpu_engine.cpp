@@ -12,6 +12,7 @@
 #include "gemm/activation_math.hpp"
 #include "gemm/engine.hpp"
 #include "gemm/epilogue_matrices.hpp"
+#include "vocabulary/kernels.hpp"
 
 namespace weft::detail {
 
@@ -176,6 +177,7 @@ public:
     }
 
     const ClusteringKernels& clustering() const override { return cpu_clustering_kernels(); }
+    const VocabularyKernels& vocabulary() const override { return cpu_vocabulary_kernels(); }
 
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& task) override {

@@ -6,6 +6,7 @@
 #include "cuda/fp8_matmul.hpp"
 #include "cuda/hopper/plans.hpp"
 #include "cuda/lt_epilogue_plan.hpp"
+#include "vocabulary/kernels.hpp"
 
 namespace weft::detail {
 
@@ -26,6 +27,10 @@ CudaEngine::CudaEngine(const Device& device) : cublaslt_(device) {
     load_activation_kernels(device);
     load_column_sum_kernels(device);
     has_hopper_kernels_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && hopper::load_kernels(device);
+}
+
+const VocabularyKernels& CudaEngine::vocabulary() const {
+    return cuda_vocabulary_kernels();
 }
 
 void CudaEngine::raise_scale(const TensorView& x, float limit, const TensorView& scale, Stream& stream) {

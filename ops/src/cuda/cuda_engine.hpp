@@ -28,6 +28,7 @@ public:
                              const TensorView& d, Stream& stream) override;
     void column_sums(const ColumnSum& job, Stream& stream) override;
     const ClusteringKernels& clustering() const override { return cuda_clustering_kernels(); }
+    const VocabularyKernels& vocabulary() const override;
 
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& task) override;

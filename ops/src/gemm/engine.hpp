@@ -15,6 +15,7 @@
 namespace weft::detail {
 
 class Engine;
+class VocabularyKernels;
 
 /// One way to run a task.
 struct GemmPlan {
@@ -77,6 +78,7 @@ public:
     virtual void column_sums(const ColumnSum& job, Stream& stream) = 0;
 
     virtual const ClusteringKernels& clustering() const = 0;
+    virtual const VocabularyKernels& vocabulary() const = 0;
 
 protected:
     /// The plans that can run the task under its policy, at least one unless it is flagged. The first is the

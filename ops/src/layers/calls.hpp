@@ -27,6 +27,7 @@ struct HiddenState {
     Tensor output{};           ///< [all tokens, hidden]
 };
 
+struct SavedLoss;
 struct SavedStack;
 
 struct SavedState {
@@ -37,6 +38,7 @@ struct SavedState {
     GemmPolicy policy;
     HiddenState hidden{};
     std::shared_ptr<SavedStack> stack{};  ///< What Domino keeps.
+    std::shared_ptr<SavedLoss> loss{};    ///< What cross-entropy keeps.
     std::uint64_t layer = 0;              ///< The identity of the layer that made it; 0 for a free function.
 };
 

@@ -232,13 +232,13 @@ void LayerState::bind(std::string_view name, const TensorView& value, const Tens
     publish();
 }
 
-void LayerState::begin_forward(const TensorView& x, Stream& stream) {
+void LayerState::begin_forward(const TensorView& x, Stream& stream, std::string_view name) {
     const Check check(kind_.forward, group_.device());
     for (const Parameter& parameter : parameters_) {
         check.that(static_cast<bool>(parameter.value), "{} is neither allocated nor bound", parameter.name);
     }
-    check.input("x", x);
-    check.dtype("x", x, dtype_);
+    check.input(name, x);
+    check.dtype(name, x, dtype_);
     remember(stream);
 }
 

@@ -52,7 +52,7 @@ public:
     void bind(std::string_view name, const TensorView& value, const TensorView& gradient);
 
     /// Comes before the free function for forward, whose result goes through adopt().
-    void begin_forward(const TensorView& x, Stream& stream);
+    void begin_forward(const TensorView& x, Stream& stream, std::string_view name = "x");
     Saved adopt(Saved saved) const;
     /// Comes before the free function for backward.
     void begin_backward(const Saved& saved, Stream& stream);

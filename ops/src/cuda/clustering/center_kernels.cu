@@ -5,12 +5,10 @@
 // number falls, so chunk + cluster numbers the pieces. One kernel sums each piece, and one each cluster's.
 
 #include <algorithm>
-#include <bit>
-
-#include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/clustering/cuda_clustering.cuh"
 #include "cuda/elementwise.hpp"
+#include "cuda/row_sort.hpp"
 
 namespace weft::detail {
 
@@ -18,49 +16,18 @@ namespace {
 
 constexpr int chunk_rows = 128;
 
-/// The rows in the order of their clusters.
-struct SortedRows {
-    /// The first place whose cluster is not below `cluster`.
-    __device__ std::int64_t start_of(std::int64_t cluster) const {
-        std::int64_t low = 0;
-        for (std::int64_t high = count; low < high;) {
-            const std::int64_t middle = (low + high) / 2;
-            if (clusters[middle] < cluster) {
-                low = middle + 1;
-            } else {
-                high = middle;
-            }
+/// The first place whose cluster is not below `cluster`.
+__device__ std::int64_t start_of(const SortedRows& sorted, std::int64_t cluster) {
+    std::int64_t low = 0;
+    for (std::int64_t high = sorted.count; low < high;) {
+        const std::int64_t middle = (low + high) / 2;
+        if (sorted.keys[middle] < cluster) {
+            low = middle + 1;
+        } else {
+            high = middle;
         }
-        return low;
     }
-
-    std::uint32_t* clusters;
-    std::uint32_t* rows;
-    std::int64_t count;
-};
-
-__global__ void number_rows_kernel(std::uint32_t* rows, std::int64_t count) {
-    for_each_item(count, [&](std::int64_t row) { rows[row] = static_cast<std::uint32_t>(row); });
-}
-
-void sort_rows(const TensorView& clusters, std::int64_t cluster_count, const SortedRows& sorted,
-               Stream& stream) {
-    const Tensor numbers(clusters.shape(), DType::i32, stream);
-    auto* rows = static_cast<std::uint32_t*>(numbers.data());
-    launch_checked("k-means: numbering rows", sorted.count, stream, number_rows_kernel, rows, sorted.count);
-
-    const CurrentGpu current(stream.device());
-    const auto key_bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(cluster_count)));
-    std::size_t bytes = 0;
-    const auto sort = [&](void* scratch) {
-        check_cuda(cub::DeviceRadixSort::SortPairs(
-                       scratch, bytes, static_cast<const std::uint32_t*>(clusters.data()), sorted.clusters,
-                       rows, sorted.rows, static_cast<int>(sorted.count), 0, key_bits, cuda_handle(stream)),
-                   "k-means: sorting rows by cluster", stream.device());
-    };
-    sort(nullptr);  // Only sets `bytes`.
-    const Buffer scratch(std::max<std::int64_t>(static_cast<std::int64_t>(bytes), 1), stream);
-    sort(scratch.data());
+    return low;
 }
 
 /// A thread takes one packet of columns through one chunk. `chunks` has a row for each chunk.
@@ -72,7 +39,7 @@ __global__ void sum_pieces_kernel(MatrixRef x, SortedRows sorted, PacketGrid chu
         const PacketPosition chunk = chunks.position(item);
         const std::int64_t begin = chunk.row * chunk_rows;
         const std::int64_t end = std::min(begin + chunk_rows, sorted.count);
-        std::uint32_t cluster = sorted.clusters[begin];
+        std::uint32_t cluster = sorted.keys[begin];
         Packet sum{};
         const auto store_piece = [&] {
             PackedAccess<float>::store(pieces, {chunk.row + cluster, chunk.column, packet_size}, sum);
@@ -83,7 +50,7 @@ __global__ void sum_pieces_kernel(MatrixRef x, SortedRows sorted, PacketGrid chu
 #pragma unroll
             for (int i = 0; i < loads_in_flight; ++i) {
                 const std::int64_t place = std::min(first + i, end - 1);
-                owners[i] = sorted.clusters[place];
+                owners[i] = sorted.keys[place];
                 terms[i] = Access::load(x, {sorted.rows[place], chunk.column, chunk.count});
             }
 #pragma unroll
@@ -103,7 +70,7 @@ __global__ void sum_pieces_kernel(MatrixRef x, SortedRows sorted, PacketGrid chu
 }
 
 __global__ void find_starts_kernel(SortedRows sorted, std::int64_t* starts, std::int64_t count) {
-    for_each_item(count, [&](std::int64_t cluster) { starts[cluster] = sorted.start_of(cluster); });
+    for_each_item(count, [&](std::int64_t cluster) { starts[cluster] = start_of(sorted, cluster); });
 }
 
 __global__ void total_pieces_kernel(MatrixRef pieces, const std::int64_t* starts, std::int64_t clusters,
@@ -160,11 +127,8 @@ __global__ void move_centers_kernel(const float* totals, std::int64_t clusters, 
 void CudaClusteringKernels::total_clusters(const TensorView& x, const TensorView& clusters,
                                            const TensorView& totals, Stream& stream) const {
     const std::int64_t cluster_count = totals.size(0);
-    const Tensor sorted_clusters(clusters.shape(), DType::i32, stream);
-    const Tensor sorted_rows(clusters.shape(), DType::i32, stream);
-    const SortedRows sorted{static_cast<std::uint32_t*>(sorted_clusters.data()),
-                            static_cast<std::uint32_t*>(sorted_rows.data()), x.size(0)};
-    sort_rows(clusters, cluster_count, sorted, stream);
+    const RowSort sort(clusters, cluster_count, stream);
+    const SortedRows sorted = sort.result();
 
     const Tensor starts({cluster_count + 1}, DType::i64, stream);
     launch_checked("k-means: finding the clusters' rows", cluster_count + 1, stream, find_starts_kernel,

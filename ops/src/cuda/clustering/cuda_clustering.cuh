@@ -1,12 +1,7 @@
 #pragma once
 
-#include <utility>
-
-#include <weft/cuda_interop.hpp>
-
 #include "clustering/arithmetic.hpp"
-#include "cuda/cuda_support.hpp"
-#include "cuda/launch.cuh"
+#include "cuda/launch_checked.cuh"
 #include "cuda/packet_access.cuh"
 
 namespace weft::detail {
@@ -30,15 +25,6 @@ public:
     void log_sums_across(const Exponents& exponents, const TensorView& sums, Stream& stream) const override;
     void shares_across(const Exponents& exponents, const TensorView& y, Stream& stream) const override;
 };
-
-/// launch_over() on the stream's GPU. `purpose` names the launch if it fails.
-template <class Kernel, class... Arguments>
-void launch_checked(const char* purpose, std::int64_t threads, Stream& stream, Kernel kernel,
-                    Arguments&&... arguments) {
-    const CurrentGpu current(stream.device());
-    check_cuda(launch_over(threads, cuda_handle(stream), kernel, std::forward<Arguments>(arguments)...),
-               purpose, stream.device());
-}
 
 /// Calls visit(row, lane) with a whole warp for each row, in a launch over rows * warp_size threads.
 template <class Visit>

@@ -1,0 +1,76 @@
+#pragma once
+
+// The two ends of a language model, split by vocabulary. Nothing here gathers a table or the logits, and the
+// same call gives the same bits. <weft/layer.hpp> has the rules for all calls.
+//
+// `vocabulary` gives each rank's token ids, and is the same on all ranks. Any part of it may be empty.
+// Ids and targets are i32 or i64, one for each of all tokens, and equal on all ranks. One that is outside the
+// vocabulary is never used as an index: its token's results are NaN, and the device fails with an Error that
+// names it, at the next Stream::synchronize or Device::status.
+
+#include <cstdint>
+
+#include <weft/layer.hpp>
+
+namespace weft {
+
+struct EmbeddingOptions {
+    std::int64_t vocabulary_size = 0;
+    std::int64_t features = 0;
+    DType dtype = DType::f32;      ///< The working type.
+    std::int64_t multiple_of = 1;  ///< Each rank holds a whole multiple of this many ids.
+    ParameterOptions parameters{};
+};
+
+/// A table with a row for each id. Its one parameter, "weight", has the shard of a ColumnParallelLinear from
+/// `features` to `vocabulary_size` with the same `multiple_of` and layout: bind one to the other to tie them.
+class ParallelEmbedding : public Layer {
+public:
+    ParallelEmbedding(const Group& group, const EmbeddingOptions& options);
+
+    const EmbeddingOptions& options() const { return options_; }
+    const Partition& vocabulary() const { return vocabulary_; }
+
+    /// `ids` is [all tokens], with one or more axes, and y is [own tokens, features]. It takes no residual
+    /// and no norm. The Saved borrows the ids.
+    Saved forward(const TensorView& ids, const TensorView& y, Stream& stream,
+                  const ForwardOptions& options = {});
+    /// dy is shaped like y. The rows of each id are summed in fp32. BackwardOptions::x replaces the ids.
+    void backward(Saved&& saved, const TensorView& dy, Stream& stream, const BackwardOptions& options = {});
+
+private:
+    EmbeddingOptions options_;
+    Partition vocabulary_;
+};
+
+/// The same on the caller's own tensors. `weight` and its gradient are [this rank's ids, features], in f32 or
+/// the working type, which is that of y. An absent gradient is not wanted.
+Saved embedding_forward(const Group& group, const Partition& vocabulary, const TensorView& ids,
+                        const TensorView& weight, const TensorView& y, Stream& stream,
+                        const ForwardOptions& options = {});
+void embedding_backward(Saved&& saved, const Partition& vocabulary, const TensorView& dy,
+                        const TensorView& weight_gradient, Stream& stream,
+                        const BackwardOptions& options = {});
+
+struct CrossEntropyOptions {
+    std::int64_t ignore_index = -100;  ///< A token with this target has a loss and a gradient of 0.
+    float label_smoothing = 0;         ///< The share of the target that is spread over the whole vocabulary.
+};
+
+/// Each token's loss, computed in fp32 and with the same bits on all ranks. `logits` is [all tokens, this
+/// rank's ids] in a compute type, and minus infinity rules an id out. `losses` is f32, and shaped like
+/// `targets`. The Saved borrows the logits and the targets.
+Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, const TensorView& logits,
+                            const TensorView& targets, const TensorView& losses, Stream& stream,
+                            const CrossEntropyOptions& options = {});
+/// `d_losses` is f32 and broadcasts to the losses: for their mean, it is one value of 1 / tokens. `d_logits`
+/// is shaped and typed like the logits, and may be the same view. Communicates nothing.
+void cross_entropy_backward(Saved&& saved, const TensorView& d_losses, const TensorView& d_logits,
+                            Stream& stream);
+
+/// Writes to `ids`, on all ranks, the id of each token's largest logit: the lowest of equal ones. NaN counts
+/// as larger than any number. `logits` is as above.
+void argmax(const Group& group, const Partition& vocabulary, const TensorView& logits, const TensorView& ids,
+            Stream& stream);
+
+}  // namespace weft
