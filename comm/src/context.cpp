@@ -27,6 +27,7 @@ void check_options(const ContextOptions& options) {
     check.that(options.timeout.count() > 0, "the timeout is {} ms, but must be positive",
                options.timeout.count());
     check.that(options.gpu.value_or(0) >= 0, "gpu is {}, which is negative", options.gpu.value_or(0));
+    environment_checks_calls();
 }
 
 ContextState::ContextState(std::shared_ptr<Link> link, const ContextOptions& options)
@@ -71,6 +72,9 @@ void ContextState::connect(const ContextOptions& options) {
         watchdog_ = std::make_unique<Watchdog>(job_);
         world.add_lane(device, make_gpu_transport(world, *watchdog_));
     }
+    // One rank is enough, since a launcher may not pass the environment on to other machines.
+    const int wish = options.check_calls || environment_checks_calls() ? 1 : 0;
+    job_->set_checks_calls(std::ranges::max(world.gather_values(operation_name, wish)) != 0);
     world.restart_count();
 }
 

@@ -8,6 +8,7 @@
 
 #include "peer/peer_memory.hpp"
 #include "pending.hpp"
+#include "unwinding.hpp"
 
 namespace weft::detail {
 
@@ -27,6 +28,7 @@ GroupState::~GroupState() {
 }
 
 void GroupState::add_lane(const Device& device, std::unique_ptr<Transport> transport) {
+    depend_on_other_ranks(device, device.backend().failure());
     lanes_.push_back({device.make_stream({.priority = Priority::high}), std::move(transport), nullptr});
 }
 
@@ -43,32 +45,53 @@ void GroupState::check_usable(const Check& check) const {
     check.that<CommError>(!is_closed_, "the group's Context has been destroyed");
 }
 
+void GroupState::check_usable(const Check& check, const Stream& stream) const {
+    check_usable(check);
+    const Device& device = stream.device();
+    device.backend().failure()->throw_if_set();
+    if (device.kind() != DeviceKind::cpu) {
+        check.that(device.location() == device_.location(), "the stream is on {}, but the group is on {}",
+                   device.location(), device_.location());
+        // Only the Context's own handle to the GPU hears of a timeout.
+        check.that(roster_->size() == 1 || device == device_,
+                   "the stream must come from the Context's Device, not from another handle to {}",
+                   device.location());
+    }
+}
+
 void GroupState::gather_bytes(std::string_view operation, std::span<const std::byte> mine,
                               std::span<std::byte> all) {
-    {
-        const std::lock_guard lock(mutex_);
-        check_usable(Check(operation, device_));
-    }
+    const std::lock_guard lock(mutex_);
+    check_usable(Check(operation, device_));
     if (roster_->size() == 1) {
         std::copy(mine.begin(), mine.end(), all.begin());
         return;
     }
-    const auto on_host = [](std::span<const std::byte> bytes) {
-        return TensorView(bytes.data(), DType::u8, {std::ssize(bytes)}, Location{});
-    };
-    Stream stream = make_stream_for_bytes();
-    const Partition rows = Partition::balanced(std::ssize(all), roster_->size());
-    const Tensor whole({rows.total()}, DType::u8, stream);
-    const TensorView part = whole.rows(rows.range(roster_->rank));
-    copy_from_host(on_host(mine), part, stream);
-    {
-        Call call(*this, operation, stream);
-        Stream& lane = call.fork();
-        call.transport().all_gather(part, whole, rows, lane, call.operation());
-        call.join();
+    const Operation call{roster_, operation, calls_ + 1};
+    const GatherBytes gather = gatherer(call);
+    if (checks_calls()) {
+        compare_terms(call, {fmt::format("{} bytes", mine.size())}, gather);
     }
-    stream.synchronize();
-    copy_to_host(whole, on_host(all), stream);
+    ++calls_;
+    gather(mine, all);
+}
+
+GatherBytes GroupState::gatherer(const Operation& operation) {
+    return [this, operation](std::span<const std::byte> mine, std::span<std::byte> all) {
+        const auto on_host = [](std::span<const std::byte> bytes) {
+            return TensorView(bytes.data(), DType::u8, {std::ssize(bytes)}, Location{});
+        };
+        Lane& lane = lanes_.front();
+        const Partition rows = Partition::balanced(std::ssize(all), roster_->size());
+        const Tensor whole({rows.total()}, DType::u8, lane.stream);
+        const TensorView part = whole.rows(rows.range(roster_->rank));
+        copy_from_host(on_host(mine), part, lane.stream);
+        const SharedEvent ready = std::make_shared<Event>(lane.stream.record());
+        lane.transport->all_gather(part, whole, rows, lane.stream, operation);
+        lane.transport->watch(operation, ready, std::make_shared<Event>(lane.stream.record()));
+        lane.stream.synchronize();
+        copy_to_host(whole, on_host(all), lane.stream);
+    };
 }
 
 Stream GroupState::make_stream_for_bytes() const {
@@ -108,22 +131,15 @@ GroupState::Call::Call(GroupState& group, std::string_view name, Stream& origin)
       check_(name, origin.device()),
       lock_(group.mutex_),
       operation_{group.roster_, name} {
-    group.check_usable(check_);
-    const Device& device = origin.device();
-    device.backend().failure()->throw_if_set();
-    if (device.kind() != DeviceKind::cpu) {
-        check_.that(device.location() == group.device_.location(),
-                    "the stream is on {}, but the group is on {}", device.location(),
-                    group.device_.location());
-    }
+    group.check_usable(check_, origin);
     if (size() > 1) {
-        // Only the Context's own handle to the GPU hears of a timeout.
-        check_.that(device.kind() == DeviceKind::cpu || device == group.device_,
-                    "the stream must come from the Context's Device, not from another handle to {}",
-                    device.location());
+        const Device& device = origin.device();
         lane_ = group.find_lane(device.kind());
         check_.that(lane_ != nullptr,
                     "a subgroup needs MPI to move host memory, but the Context has a bootstrap callback");
+        if (device != lane_->stream.device()) {
+            depend_on_other_ranks(device, lane_->stream.device().backend().failure());
+        }
     }
 }
 
@@ -138,6 +154,21 @@ GroupState::Call::~Call() {
             job.fail(std::current_exception());
         }
     }
+}
+
+bool GroupState::Call::is_checked() const {
+    // A GPU subgroup of a job without MPI has only the lane that is being captured.
+    return group_.checks_calls() && !(lane_ == &group_.lanes_.front() && origin_.backend().is_capturing());
+}
+
+void GroupState::Call::compare(Terms terms) const {
+    terms.insert(terms.begin(), origin_.device().kind() == DeviceKind::cpu ? "host memory" : "GPU memory");
+    compare_terms(upcoming(), terms, group_.gatherer(upcoming()));
+}
+
+void GroupState::Call::compare_transfers(std::span<const std::int64_t> sent,
+                                         std::span<const std::int64_t> expected) const {
+    detail::compare_transfers(upcoming(), sent, expected, group_.gatherer(upcoming()));
 }
 
 Stream& GroupState::Call::fork() {

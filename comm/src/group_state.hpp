@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,6 +13,7 @@
 
 #include <weft/group.hpp>
 
+#include "agreement.hpp"
 #include "check.hpp"
 #include "transport.hpp"
 
@@ -37,6 +39,10 @@ public:
     const Device& device() const { return device_; }
     /// Not while another thread makes a call.
     std::uint64_t call_count() const { return calls_; }
+    /// Whether the checking mode is on, and there is another rank to compare with.
+    bool checks_calls() const { return roster_->size() > 1 && roster_->job->checks_calls(); }
+    /// Throws if the group can no longer work, or the stream's device has failed.
+    void check_usable(const Check& check, const Stream& stream) const;
 
     // Set-up, before the group is handed out.
 
@@ -79,6 +85,8 @@ private:
 
     Lane* find_lane(DeviceKind kind);
     void check_usable(const Check& check) const;
+    /// Needs the mutex. It waits for the earlier calls on the lane that it takes.
+    GatherBytes gatherer(const Operation& operation);
     void drain(Lane& lane, bool abandon) const noexcept;
 
     std::shared_ptr<const Roster> roster_;
@@ -87,7 +95,7 @@ private:
     std::vector<Lane> lanes_;
     std::shared_ptr<PeerMemory> peer_memory_;
     std::uint64_t calls_ = 0;
-    bool is_closed_ = false;
+    std::atomic<bool> is_closed_ = false;
 };
 
 /// One call on a group, in three steps: validate with check(); fork(), and queue the work; finish().
@@ -105,6 +113,13 @@ public:
     /// Only in a group of two or more.
     Transport& transport() const { return *lane_->transport; }
 
+    // The checking mode's steps, as in agreement.hpp. They come after validation, before any shortcut for
+    // empty tensors, and only if is_checked().
+
+    bool is_checked() const;
+    void compare(Terms terms) const;
+    void compare_transfers(std::span<const std::int64_t> sent, std::span<const std::int64_t> expected) const;
+
     /// The stream to queue the work on, which now follows the origin. In a group of one it is the origin.
     Stream& fork();
     /// As fork(), for work that involves no other rank. It stays on the origin.
@@ -118,6 +133,9 @@ public:
     void join();
 
 private:
+    /// This call, with the number that fork() will give it.
+    Operation upcoming() const { return {operation_.roster, operation_.name, group_.calls_ + 1}; }
+
     GroupState& group_;
     Stream& origin_;
     Check check_;

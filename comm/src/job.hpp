@@ -40,6 +40,9 @@ public:
     std::chrono::milliseconds timeout() const { return timeout_; }
     /// Applies to waits in progress too.
     void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+    /// The checking mode. Set it on all ranks alike, between calls.
+    bool checks_calls() const { return checks_calls_; }
+    void set_checks_calls(bool checks) { checks_calls_ = checks; }
 
     /// Fails both devices, and with them every group: the ranks are no longer in step.
     void fail(const std::exception_ptr& failure) const noexcept;
@@ -59,6 +62,7 @@ private:
     Device device_;
     std::vector<Place> places_;
     std::atomic<std::chrono::milliseconds> timeout_;
+    bool checks_calls_ = false;
     std::atomic<int> free_channel_ = 1;  // The world has channel 0.
     std::mutex groups_mutex_;
     std::vector<std::weak_ptr<GroupState>> groups_;

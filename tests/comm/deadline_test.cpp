@@ -70,6 +70,29 @@ TEST_CASE("A host timeout names the call, the group and the missing rank", "[com
     barrier();
 }
 
+TEST_CASE("A call skipped on one group ends the wait on another, and teardown returns", "[comm][deadline]") {
+    WEFT_SKIP_UNLESS(world().size() > 1 && (!on_gpu() || world().size() == 2), "needs two ranks");
+    const Context job = spare_context(device().kind());
+    const Group other = job.world().split(0);
+    Stream stream = job.device().make_stream();
+    Stream other_stream = job.device().make_stream();
+    const Tensor tensor = tensor_of({1}, DType::f64, stream);
+    const Tensor other_tensor = tensor_of({1}, DType::f64, other_stream);
+    CHECK(sum_over(job.world(), 1, stream) == sum_over(other, 1, other_stream));
+    barrier();
+    set_timeout(job, 300ms);
+
+    check_times_out_without_last_rank("all_reduce", [&] {
+        job.world().all_reduce(tensor, tensor, stream);
+        other.all_reduce(other_tensor, other_tensor, other_stream);
+        other_stream.synchronize();
+    });
+    if (!is_last_rank()) {
+        CHECK_THROWS_NAMING(stream.synchronize(), CommError, "all_reduce");
+        CHECK_THROWS_NAMING(other.barrier(stream), CommError, "all_reduce");
+    }
+}
+
 TEST_CASE("A split times out", "[comm][deadline]") {
     WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
     const Context job = spare_context(DeviceKind::cpu);
@@ -120,6 +143,19 @@ TEST_CASE("An exception abandons the communication in flight", "[comm][deadline]
     } catch (const std::domain_error&) {
         CHECK_THROWS_NAMING(stream->synchronize(), CommError, "exception", "in flight");
         barrier();
+    }
+}
+
+TEST_CASE("An exception that is caught leaves a call that all ranks made to finish", "[comm][deadline]") {
+    Stream stream = device().make_stream();
+    const Tensor tensor = tensor_of({1}, DType::f32, stream);
+    try {
+        Stream inner = device().make_stream();
+        inner.enqueue([] { std::this_thread::sleep_for(50ms); });
+        world().all_reduce(tensor, tensor, inner);
+        throw std::domain_error("caught below");
+    } catch (const std::domain_error&) {
+        CHECK(read(tensor, stream) == Values(1, world().size()));
     }
 }
 

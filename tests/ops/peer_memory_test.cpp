@@ -15,9 +15,12 @@ using namespace std::chrono_literals;
 /// The real back end, with one fault on the last rank.
 class FaultyBackend final : public detail::PeerBackend {
 public:
-    enum class Fault : std::uint8_t { maps_other_memory, has_little_memory };
+    enum class Fault : std::uint8_t { none, maps_other_memory, has_little_memory };
 
-    explicit FaultyBackend(Fault fault) : fault_(fault) {}
+    explicit FaultyBackend(Fault fault, const Group& group = world(), bool* keeps_allocations = nullptr)
+        : fault_(fault),
+          keeps_allocations_(keeps_allocations),
+          real_(detail::make_peer_backend(group.state().roster())) {}
 
     detail::SharedBytes allocate(std::int64_t bytes) override {
         if (has(Fault::has_little_memory) && bytes > 100'000) {
@@ -29,6 +32,12 @@ public:
         return has(Fault::maps_other_memory) ? real_->allocate(bytes).data : real_->map(handle, bytes);
     }
     detail::Bytes allocate_on_host(std::int64_t bytes) override { return real_->allocate_on_host(bytes); }
+    void keep_allocations() noexcept override {
+        real_->keep_allocations();
+        if (keeps_allocations_ != nullptr) {
+            *keeps_allocations_ = true;
+        }
+    }
     void set_control(const detail::Control* control) override { real_->set_control(control); }
     void run(const detail::FlagStep& step, Stream& stream) override { real_->run(step, stream); }
     void run(const detail::SmallAllReduce& job, Stream& stream) override { real_->run(job, stream); }
@@ -42,7 +51,8 @@ private:
     bool has(Fault fault) const { return fault_ == fault && world().rank() == world().size() - 1; }
 
     Fault fault_;
-    std::unique_ptr<PeerBackend> real_ = detail::make_peer_backend(world().state().roster());
+    bool* keeps_allocations_;
+    std::unique_ptr<PeerBackend> real_;
 };
 
 /// Large enough for every strategy.
@@ -171,10 +181,35 @@ TEST_CASE("a wait for a flag times out, and names the rank that did not come", "
     const bool is_absent = world().rank() == world().size() - 1;
     if (!is_absent) {
         CHECK_THROWS_NAMING(call(), Timeout, "peer memory", "did not finish",
-                            "rank " + std::to_string(world().size() - 1) + " did not");
+                            "rank " + std::to_string(world().size() - 1) + " did not",
+                            kind == PipelineKind::gather       ? "gather 2 of channel 0"
+                            : kind == PipelineKind::all_reduce ? "small all-reduce 2"
+                                                               : "reduction 2 of channel 0");
         CHECK_THROWS_NAMING(call(), Timeout, "peer memory");
     }
     barrier();
+}
+
+TEST_CASE("a rank frees its staging only once all others have unmapped it", "[peer]") {
+    need_peers();
+    const bool last_lingers = GENERATE(false, true);
+    const bool is_last = world().rank() == world().size() - 1;
+    const Context spare = spare_context(DeviceKind::cpu);
+    bool keeps = false;
+    detail::PeerMemory::attach(
+        spare.world(), std::make_unique<FaultyBackend>(FaultyBackend::Fault::none, spare.world(), &keeps));
+    if (last_lingers) {
+        set_timeout(spare, 100ms);
+    }
+    if (last_lingers && is_last) {
+        barrier();
+    }
+    spare.world().state().set_peer_memory(nullptr);
+    CHECK(keeps == (last_lingers && !is_last));
+    CHECK(spare.device().status() == nullptr);
+    if (last_lingers && !is_last) {
+        barrier();
+    }
 }
 
 TEST_CASE("a synthetic group runs every strategy against its absent ranks' data", "[peer]") {

@@ -13,6 +13,7 @@
 #include <weft/context.hpp>
 #include <weft/error.hpp>
 #include <weft/fill.hpp>
+#include <weft/mlp.hpp>
 
 namespace {
 
@@ -90,6 +91,28 @@ bool unwinds() {
     return false;
 }
 
+/// Rank 1 throws with a step in flight that rank 0 never joins. Its layer and its stream wait for that step
+/// when they are destroyed, and the timeout is minutes away.
+bool unwinds_in_flight(weft::Overlap overlap) {
+    try {
+        const weft::Context context(on_cpu);
+        weft::Stream stream = context.device().make_stream();
+        weft::ParallelMlp mlp(context.world(), {.in_features = 4});
+        const weft::Tensor x({2, 4}, weft::DType::f32, stream);
+        weft::fill(x, 1, stream);
+        const auto step = [&] { mlp.forward(x, x, stream, {.overlap = overlap, .inference = true}); };
+        step();
+        stream.synchronize();
+        if (context.world().rank() == 0) {
+            std::this_thread::sleep_for(5min);
+        }
+        step();
+        throw std::domain_error("this rank alone");
+    } catch (const std::domain_error&) {
+        return !is_finalised();
+    }
+}
+
 /// Rank 1 stalls, and rank 0 gets out of its Context without it.
 bool times_out() {
     bool timed_out = false;
@@ -110,11 +133,14 @@ bool times_out() {
 }  // namespace
 
 int main(int argc, char** argv) try {
-    const std::map<std::string, bool (*)()> scenarios{{"owns-mpi", owns_mpi},
-                                                      {"needs-threads", needs_threads},
-                                                      {"outlives-mpi", outlives_mpi},
-                                                      {"unwinds", unwinds},
-                                                      {"times-out", times_out}};
+    const std::map<std::string, bool (*)()> scenarios{
+        {"owns-mpi", owns_mpi},
+        {"needs-threads", needs_threads},
+        {"outlives-mpi", outlives_mpi},
+        {"unwinds", unwinds},
+        {"unwinds-past-messages", [] { return unwinds_in_flight(weft::Overlap::ring); }},
+        {"unwinds-past-flags", [] { return unwinds_in_flight(weft::Overlap::peer); }},
+        {"times-out", times_out}};
     const bool passed = scenarios.at(argc == 2 ? argv[1] : "")();
     std::cout << (passed ? "as expected\n" : "wrong\n") << std::flush;
     return passed ? 0 : 1;

@@ -27,6 +27,9 @@ struct ContextOptions {
     bool share_gpus = false;
     /// How long one operation may wait for the other ranks before it fails with Timeout.
     std::chrono::milliseconds timeout = std::chrono::minutes(5);
+    /// For debugging: before each collective call the ranks meet on the host and compare its arguments. If
+    /// they differ, all throw InvalidArgument. It is on if any rank sets this, or has WEFT_CHECK_CALLS=1.
+    bool check_calls = false;
 };
 
 /// How to find the other ranks without MPI.

@@ -1,6 +1,7 @@
 #include "calls/arguments.hpp"
 
 #include <algorithm>
+#include <array>
 #include <string>
 
 namespace weft::detail {
@@ -18,6 +19,14 @@ int check_split(const Call& call, std::string_view name, const TensorView& tenso
                    call.size());
     }
     return options.axis < 0 ? options.axis + tensor.axes() : options.axis;
+}
+
+std::string counts_of(std::span<const TensorView> tensors) {
+    std::string text;
+    for (const TensorView& tensor : tensors) {
+        text += fmt::format("{}{} {}", text.empty() ? "" : ", ", tensor.element_count(), tensor.dtype());
+    }
+    return text;
 }
 
 }  // namespace
@@ -44,6 +53,35 @@ Packed Slices::packed(DType dtype, Stream& stream) const {
     const bool are_consecutive = std::all_of(whole_.shape().begin(), whole_.shape().begin() + axis_,
                                              [](std::int64_t size) { return size == 1; });
     return {all(), dtype, stream, are_consecutive ? whole_ : TensorView()};
+}
+
+void agree(const Call& call, const SharedArguments& arguments) {
+    if (!call.is_checked()) {
+        return;
+    }
+    Terms terms;
+    if (arguments.tensor != nullptr) {
+        terms.push_back(fmt::format("type {}", arguments.tensor->dtype()));
+        terms.push_back(fmt::format("count {}", arguments.tensor->element_count()));
+    } else if (arguments.dtype) {
+        terms.push_back(fmt::format("type {}", *arguments.dtype));
+    } else {
+        terms.push_back(fmt::format("tensors [{}]", counts_of(arguments.list)));
+    }
+    if (arguments.reduction) {
+        constexpr std::array names{"sum", "mean", "min", "max", "product"};
+        terms.push_back(
+            fmt::format("operator {}", names.at(static_cast<std::size_t>(arguments.reduction->op))));
+        terms.push_back(fmt::format("in_f32 {}", arguments.reduction->in_f32));
+    }
+    if (arguments.root) {
+        terms.push_back(fmt::format("root {}", *arguments.root));
+    }
+    if (arguments.slices != nullptr) {
+        terms.push_back(fmt::format("axis {}", arguments.slices->axis()));
+        terms.push_back(fmt::format("parts [{}]", counts_of(arguments.slices->all())));
+    }
+    call.compare(std::move(terms));
 }
 
 void check_rank(const Check& check, std::string_view name, int rank, int size) {

@@ -2,6 +2,7 @@
 
 // The checks that several calls share.
 
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,19 @@ private:
     int axis_;
     Partition partition_;
 };
+
+/// The arguments of a collective call that all ranks must pass alike.
+struct SharedArguments {
+    const TensorView* tensor = nullptr;  ///< Its type and its count.
+    std::optional<DType> dtype{};        ///< In place of a tensor.
+    std::optional<ReduceOptions> reduction{};
+    std::optional<int> root{};
+    const Slices* slices = nullptr;
+    std::span<const TensorView> list{};  ///< The count and the type of each.
+};
+
+/// Compares them in the checking mode, and otherwise does nothing.
+void agree(const Call& call, const SharedArguments& arguments);
 
 void check_rank(const Check& check, std::string_view name, int rank, int size);
 void check_rank(const Call& call, std::string_view name, int rank);

@@ -30,6 +30,7 @@ void queue_all_gather(Call& call, const TensorView& part, const TensorView& whol
     call.check().input("part", part);
     call.check().output("whole", whole);
     const Slices slices = check_part(call, part, whole, options);
+    agree(call, {.tensor = &whole, .slices = &slices});
     if (whole.element_count() == 0) {
         return;
     }
@@ -57,6 +58,7 @@ void queue_all_gather_list(Call& call, const TensorView& mine, std::span<const T
         }
     }
     check.shape("mine", mine, all[call.rank()].shape());
+    agree(call, {.list = all});
     if (all_empty(all)) {
         return;
     }
@@ -70,6 +72,7 @@ void queue_all_gather_list(Call& call, const TensorView& mine, std::span<const T
 void queue_broadcast(Call& call, const TensorView& tensor, int root) {
     call.check().output("tensor", tensor);
     check_rank(call, "root", root);
+    agree(call, {.tensor = &tensor, .root = root});
     if (tensor.element_count() == 0) {
         return;
     }
@@ -82,6 +85,7 @@ void queue_broadcast(Call& call, const TensorView& tensor, int root) {
 void queue_broadcast_packed(Call& call, std::span<const TensorView> tensors, int root) {
     const DType dtype = check_packable(call, tensors);
     check_rank(call, "root", root);
+    agree(call, {.root = root, .list = tensors});
     if (all_empty(tensors)) {
         return;
     }

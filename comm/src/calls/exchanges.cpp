@@ -51,6 +51,23 @@ void exchange(Call& call, Traffic traffic, const Outgoing& outgoing, const Incom
     }
 }
 
+/// As exchange(), for a call that all ranks make.
+template <class Outgoing, class Incoming>
+void exchange_collectively(Call& call, const SharedArguments& arguments, const Outgoing& outgoing,
+                           const Incoming& incoming) {
+    agree(call, arguments);
+    if (call.is_checked()) {
+        std::vector<std::int64_t> sent;
+        std::vector<std::int64_t> expected;
+        for (int rank = 0; rank < call.size(); ++rank) {
+            sent.push_back(outgoing(rank).element_count());
+            expected.push_back(incoming(rank).element_count());
+        }
+        call.compare_transfers(sent, expected);
+    }
+    exchange(call, Traffic::collective, outgoing, incoming);
+}
+
 /// For a rank that is not the root. A whole that it gives all the same is held to the root's rules.
 void check_off_root(const Call& call, const TensorView& part, const TensorView& whole,
                     const GatherOptions& options) {
@@ -82,11 +99,11 @@ void queue_gather(Call& call, const TensorView& part, const TensorView& whole, i
     call.check().input("part", part);
     if (call.rank() != root) {
         check_off_root(call, part, whole, options);
-        return exchange(call, Traffic::collective, only(root, part), nothing);
+        return exchange_collectively(call, {.dtype = part.dtype(), .root = root}, only(root, part), nothing);
     }
     call.check().output("whole", whole);
     const Slices slices = check_part(call, part, whole, options);
-    exchange(call, Traffic::collective, only(root, part), every(slices));
+    exchange_collectively(call, {.dtype = part.dtype(), .root = root}, only(root, part), every(slices));
 }
 
 void queue_scatter(Call& call, const TensorView& whole, const TensorView& part, int root,
@@ -95,11 +112,11 @@ void queue_scatter(Call& call, const TensorView& whole, const TensorView& part, 
     call.check().output("part", part);
     if (call.rank() != root) {
         check_off_root(call, part, whole, options);
-        return exchange(call, Traffic::collective, nothing, only(root, part));
+        return exchange_collectively(call, {.dtype = part.dtype(), .root = root}, nothing, only(root, part));
     }
     call.check().input("whole", whole);
     const Slices slices = check_part(call, part, whole, options);
-    exchange(call, Traffic::collective, every(slices), only(root, part));
+    exchange_collectively(call, {.dtype = part.dtype(), .root = root}, every(slices), only(root, part));
 }
 
 void queue_all_to_all(Call& call, const TensorView& input, const TensorView& output,
@@ -121,7 +138,7 @@ void queue_all_to_all(Call& call, const TensorView& input, const TensorView& out
             "output is {}, but each of {} ranks sends this one {}; give partitions for parts that differ",
             output, call.size(), kept);
     }
-    exchange(call, Traffic::collective, every(outgoing), every(incoming));
+    exchange_collectively(call, {.dtype = input.dtype()}, every(outgoing), every(incoming));
 }
 
 void queue_send(Call& call, const TensorView& tensor, int to) {

@@ -22,6 +22,7 @@ DType travelling_type(const Call& call, DType dtype, const ReduceOptions& option
 }  // namespace
 
 void queue_barrier(Call& call) {
+    agree(call, {});
     Stream& stream = call.fork();
     if (call.size() > 1) {
         const Tensor token({1}, DType::i32, stream);
@@ -36,6 +37,8 @@ void queue_reduce_scatter(Call& call, const TensorView& whole, const TensorView&
     call.check().output("part", part);
     check_op(call, options.op, whole.dtype());
     const Slices slices = check_part(call, part, whole, {options.partition, options.axis});
+    const ReduceOptions reduction{options.op, options.in_f32};
+    agree(call, {.tensor = &whole, .reduction = reduction, .slices = &slices});
     if (whole.element_count() == 0) {
         return;
     }
@@ -43,7 +46,7 @@ void queue_reduce_scatter(Call& call, const TensorView& whole, const TensorView&
     if (call.size() == 1) {
         return copy(whole, part, stream);
     }
-    const DType dtype = travelling_type(call, whole.dtype(), {options.op, options.in_f32});
+    const DType dtype = travelling_type(call, whole.dtype(), reduction);
     const Packed source = slices.packed(dtype, stream);
     const Staged result(part, dtype, stream);
     call.transport().reduce_scatter(source.load(), flattened(result.view()), source.places(), options.op,
@@ -55,6 +58,7 @@ void queue_all_reduce(Call& call, const TensorView& input, const TensorView& out
                       const ReduceOptions& options) {
     check_input_and_output(call, input, output);
     check_op(call, options.op, input.dtype());
+    agree(call, {.tensor = &input, .reduction = options});
     if (input.element_count() == 0) {
         return;
     }
@@ -75,6 +79,7 @@ void queue_all_reduce(Call& call, const TensorView& input, const TensorView& out
 void queue_all_reduce_packed(Call& call, std::span<const TensorView> tensors, const ReduceOptions& options) {
     const DType dtype = check_packable(call, tensors);
     check_op(call, options.op, dtype);
+    agree(call, {.reduction = options, .list = tensors});
     if (all_empty(tensors)) {
         return;
     }
@@ -98,6 +103,7 @@ void queue_reduce(Call& call, const TensorView& input, const TensorView& output,
         call.check().input("input", input);
     }
     check_op(call, options.op, input.dtype());
+    agree(call, {.tensor = &input, .reduction = options, .root = root});
     if (input.element_count() == 0) {
         return;
     }

@@ -50,7 +50,7 @@ __device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint3
             return;
         }
         if (waited > limit.nanoseconds) {
-            *static_cast<volatile std::uint64_t*>(limit.overdue) = reinterpret_cast<std::uint64_t>(flag);
+            *static_cast<volatile std::uint64_t*>(limit.overdue) = name_wait(flag, epoch);
             __threadfence_system();
             if (waited - limit.nanoseconds > host_must_answer_within) {
                 fault();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <functional>
 #include <new>
 #include <utility>
 
@@ -40,8 +41,8 @@ public:
     }
 
     void inspect() override {
-        if (const std::uint64_t flag = std::atomic_ref(words_.overdue).load(); flag != 0) {
-            peer_operation(roster_).throw_timeout(blame(control_, std::bit_cast<const void*>(flag)));
+        if (const std::uint64_t wait = std::atomic_ref(words_.overdue).load(); wait != 0) {
+            peer_operation(roster_).throw_timeout(blame(control_, wait));
         }
     }
 
@@ -77,7 +78,9 @@ public:
         const CurrentGpu current(device_);
         void* data = nullptr;
         check(cudaMalloc(&data, static_cast<std::size_t>(ceil_div(bytes, block) * block)), "cudaMalloc");
-        SharedBytes shared{.data = own(data, cudaFree)};
+        SharedBytes shared{.data = own(data, [keeps = keeps_allocations_](void* owned) {
+                               return *keeps ? cudaSuccess : cudaFree(owned);
+                           })};
         cudaIpcMemHandle_t handle{};
         check(cudaIpcGetMemHandle(&handle, data), "cudaIpcGetMemHandle");
         shared.handle = std::bit_cast<MemoryHandle>(handle);
@@ -99,6 +102,8 @@ public:
         check(cudaHostAlloc(&data, static_cast<std::size_t>(bytes), cudaHostAllocMapped), "cudaHostAlloc");
         return own(data, cudaFreeHost);
     }
+
+    void keep_allocations() noexcept override { *keeps_allocations_ = true; }
 
     void set_control(const Control* control) override { alarm_->set_control(control); }
 
@@ -129,7 +134,7 @@ public:
 private:
     void check(cudaError_t status, const char* call) const { check_cuda(status, call, device_); }
 
-    Bytes own(void* data, cudaError_t (*release)(void*)) const {
+    Bytes own(void* data, const std::function<cudaError_t(void*)>& release) const {
         return {static_cast<std::byte*>(data), [job = job_, release](std::byte* owned) {
                     const CurrentGpu current(job->device());
                     const OutsideCapture outside;
@@ -142,6 +147,7 @@ private:
     std::shared_ptr<Job> job_;
     Device device_;
     int sm_count_ = 0;
+    std::shared_ptr<bool> keeps_allocations_ = std::make_shared<bool>(false);
     std::shared_ptr<Alarm> alarm_;
     Watchdog watchdog_;
 };

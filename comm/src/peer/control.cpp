@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "peer/wait_limit.hpp"
+
 namespace weft::detail {
 
 Control Control::initial() {
@@ -20,27 +22,32 @@ Control Control::initial() {
     return control;
 }
 
-std::string blame(const Control* control, const void* flag) {
+std::string blame(const Control* control, std::uint64_t wait) {
+    const auto epoch = static_cast<std::uint32_t>(wait >> 32);
+    const std::uint32_t number = epoch - first_epoch;
     std::string text;
-    const auto consider = [&](const WordPerRank& flags, const char* fault) {
+    const auto consider = [&](const WordPerRank& flags, const char* fault, const std::string& exchange) {
         for (int rank = 0; rank < most_peers; ++rank) {
-            if (flag == &flags[rank]) {
-                text = fmt::format("; rank {} {}", rank, fault);
+            if (wait == name_wait(&flags[rank], epoch)) {
+                text = fmt::format("; rank {} {} {}", rank, fault, exchange);
             }
         }
     };
-    for (const ChannelWords& channel : control->gathers) {
-        consider(channel.offered, "did not start the gather");
-        consider(channel.arrived, "offered rows that the copy engine did not fetch");
-        consider(channel.consumed, "did not finish the last gather");
+    for (int index = 0; index < channels_per_kind; ++index) {
+        const std::string gather = fmt::format("gather {} of channel {}", number, index);
+        consider(control->gathers[index].offered, "did not start", gather);
+        consider(control->gathers[index].arrived, "offered rows that the copy engine did not fetch in",
+                 gather);
+        consider(control->gathers[index].consumed, "did not finish", gather);
+        const std::string reduction = fmt::format("reduction {} of channel {}", number, index);
+        consider(control->scatters[index].arrived, "did not send its term of", reduction);
+        consider(control->scatters[index].consumed, "did not finish", reduction);
+        consider(control->scatters[index].stored, "is owed rows that this rank's GEMM did not store in",
+                 reduction);
     }
-    for (const ChannelWords& channel : control->scatters) {
-        consider(channel.arrived, "did not send its term of the reduction");
-        consider(channel.consumed, "did not finish the last reduction");
-        consider(channel.stored, "is owed rows that this rank's GEMM did not store");
-    }
+    const std::string small = fmt::format("small all-reduce {}", (number + 1) / 2);  // Each takes two epochs.
     for (const BlockWords& block : control->blocks) {
-        consider(block.arrived, "did not send its term of the small all-reduce");
+        consider(block.arrived, "did not send its term of", small);
     }
     return text;
 }

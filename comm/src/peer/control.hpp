@@ -52,9 +52,9 @@ struct Control {
     static Control initial();
 };
 
-/// What a rank failed to do if this flag of `control` did not rise, as the end of a Timeout's message. Reads
-/// neither.
-std::string blame(const Control* control, const void* flag);
+/// What a rank failed to do if a wait on a flag of `control` did not end, as the end of a Timeout's message.
+/// `wait` is from name_wait(). It does not read `control`.
+std::string blame(const Control* control, std::uint64_t wait);
 
 /// Raises `signals` to the epoch, waits until `waits` have reached it, and then may advance it. Null flags
 /// are skipped.

@@ -35,7 +35,7 @@ struct Waiter {
             job.throw_if_failed();
             if (has_elapsed(start, job.timeout())) {
                 try {
-                    peer_operation(roster).throw_timeout(blame(control, flag));
+                    peer_operation(roster).throw_timeout(blame(control, name_wait(flag, epoch)));
                 } catch (...) {
                     job.fail(std::current_exception());
                     throw;
@@ -174,11 +174,13 @@ private:
 
 }  // namespace
 
-std::unique_ptr<PeerBackend> make_peer_backend(const std::shared_ptr<const Roster>& roster) {
-    if (roster->job->device().kind() == DeviceKind::cuda) {
-        return make_cuda_peer_backend(roster);
-    }
+std::unique_ptr<PeerBackend> make_host_peer_backend(const std::shared_ptr<const Roster>& roster) {
     return std::make_unique<HostBackend>(roster);
+}
+
+std::unique_ptr<PeerBackend> make_peer_backend(const std::shared_ptr<const Roster>& roster) {
+    return roster->job->device().kind() == DeviceKind::cuda ? make_cuda_peer_backend(roster)
+                                                            : make_host_peer_backend(roster);
 }
 
 }  // namespace weft::detail

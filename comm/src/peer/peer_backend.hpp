@@ -42,6 +42,8 @@ public:
     virtual Bytes map(const MemoryHandle& handle, std::int64_t bytes) = 0;
     /// Host memory that the device's kernels and copy engines reach.
     virtual Bytes allocate_on_host(std::int64_t bytes) = 0;
+    /// Leaves what allocate() gave to the end of the process, unless it is safe to free while others map it.
+    virtual void keep_allocations() noexcept {}
 
     /// This rank's flags, so that a timeout can say whose fault it is. Called before any wait is queued.
     virtual void set_control(const Control* control) = 0;
@@ -67,6 +69,7 @@ inline Operation peer_operation(const std::shared_ptr<const Roster>& roster) {
 
 /// For the device of the roster's job.
 std::unique_ptr<PeerBackend> make_peer_backend(const std::shared_ptr<const Roster>& roster);
+std::unique_ptr<PeerBackend> make_host_peer_backend(const std::shared_ptr<const Roster>& roster);
 std::unique_ptr<PeerBackend> make_cuda_peer_backend(const std::shared_ptr<const Roster>& roster);
 
 }  // namespace weft::detail

@@ -77,6 +77,30 @@ PeerMemory::~PeerMemory() {
     } catch (...) {
         roster_->job->fail(std::current_exception());
     }
+    if (is_abandoned_ || roster_->job->has_failed()) {
+        backend_->keep_allocations();
+        return;
+    }
+    unmap_other_ranks();
+    if (!farewell_.exchange(*roster_)) {
+        backend_->keep_allocations();
+    }
+}
+
+void PeerMemory::unmap_other_ranks() noexcept {
+    const auto unmap = [&](Region& region) {
+        for (int rank = 0; rank < std::ssize(region.parts); ++rank) {
+            if (rank != roster_->rank) {
+                region.parts[rank].reset();
+            }
+        }
+    };
+    unmap(controls_);
+    unmap(small_.region);
+    std::ranges::for_each(kept_for_graphs_, unmap);
+    for (auto& channels : channels_) {
+        std::ranges::for_each(channels, unmap, &Channel::region);
+    }
 }
 
 void PeerMemory::connect(GroupState& group) {
@@ -90,6 +114,7 @@ void PeerMemory::connect(GroupState& group) {
         controls_ = absent_->make_controls(*backend_, lane_);
     } else {
         try {
+            farewell_ = Farewell(group);
             controls_ = make_region(group, *backend_, sizeof(Control));
             start_controls(group, *backend_, controls_, lane_);
         } catch (const OutOfMemory& error) {

@@ -11,6 +11,7 @@
 
 #include <weft/group.hpp>
 
+#include "peer/farewell.hpp"
 #include "peer/region.hpp"
 
 namespace weft::detail {
@@ -50,7 +51,8 @@ public:
     PeerMemory(const Group& group, std::unique_ptr<PeerBackend> backend, std::shared_ptr<AbsentPeers> absent);
     PeerMemory(const PeerMemory&) = delete;
     PeerMemory& operator=(const PeerMemory&) = delete;
-    /// Waits until no other rank uses this one's memory, unless the job has failed.
+    /// Waits until no other rank uses this one's memory, unless the job has failed. What another may still
+    /// map a few seconds later is never freed.
     ~PeerMemory();
 
     /// Empty if it works. The same on all ranks. If not, nothing below may be called but abandon().
@@ -100,12 +102,14 @@ private:
     Control* control(int rank) const { return reinterpret_cast<Control*>(controls_.of(rank)); }
     void follow_on_lane(const Channel& channel);
     void drain();
+    void unmap_other_ranks() noexcept;
 
     std::shared_ptr<const Roster> roster_;
     std::unique_ptr<PeerBackend> backend_;
     std::shared_ptr<AbsentPeers> absent_;
     int ranks_per_gpu_;
     std::string why_unavailable_;
+    Farewell farewell_;
     Region controls_;
     mutable std::mutex mutex_;  // For opening, closing and growing.
     std::array<std::array<Channel, channels_per_kind>, 2> channels_;

@@ -61,12 +61,17 @@ Region make_region(GroupState& group, PeerBackend& backend, std::int64_t bytes) 
                   offers[0].bytes, rank, offers[rank].bytes);
     }
     Region region{.bytes = bytes};
-    attempt_together(group, [&] {
-        for (int rank = 0; rank < roster.size(); ++rank) {
-            region.parts.push_back(rank == roster.rank ? counted(own.data, bytes, group.device())
-                                                       : backend.map(offers[rank].handle, bytes));
-        }
-    });
+    try {
+        attempt_together(group, [&] {
+            for (int rank = 0; rank < roster.size(); ++rank) {
+                region.parts.push_back(rank == roster.rank ? counted(own.data, bytes, group.device())
+                                                           : backend.map(offers[rank].handle, bytes));
+            }
+        });
+    } catch (const OutOfMemory&) {
+        attempt_together(group, [&] { region.parts.clear(); });  // Before any rank frees its own part.
+        throw;
+    }
     return region;
 }
 

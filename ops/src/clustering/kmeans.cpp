@@ -12,6 +12,7 @@
 #include "clustering/kernels.hpp"
 #include "fill_values.hpp"
 #include "gemm/engine.hpp"
+#include "group_state.hpp"
 
 namespace weft {
 
@@ -194,6 +195,7 @@ void spherical_kmeans(const Group& group, const TensorView& x, const TensorView&
                       const TensorView& assignments, const TensorView& scores, Stream& stream,
                       const KMeansOptions& options) {
     const Check check("spherical_kmeans", stream.device());
+    group.state().check_usable(check, stream);
     validate(check, x, centers, assignments, scores, options);
     KMeans kmeans(group, x, centers.size(0), stream);
     if (options.initial_centers) {

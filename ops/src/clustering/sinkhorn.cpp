@@ -9,15 +9,17 @@
 #include "check.hpp"
 #include "clustering/kernels.hpp"
 #include "gemm/engine.hpp"
+#include "group_state.hpp"
 
 namespace weft {
 
 namespace {
 
-void validate(const TensorView& x, const TensorView& y, const Stream& stream,
+void validate(const Group& group, const TensorView& x, const TensorView& y, const Stream& stream,
               const SinkhornOptions& options) {
     constexpr double least_epsilon = 1e-100;  // Any f32 over this is far inside fp64's range.
     const detail::Check check("sinkhorn", stream.device());
+    group.state().check_usable(check, stream);
     check.input("x", x);
     check.compute_type("x", x);
     check.that(x.axes() == 2 && x.size(1) > 0, "x is {}, but must be [samples, prototypes > 0]", x);
@@ -36,7 +38,7 @@ void validate(const TensorView& x, const TensorView& y, const Stream& stream,
 
 void sinkhorn(const Group& group, const TensorView& x, const TensorView& y, Stream& stream,
               const SinkhornOptions& options) {
-    validate(x, y, stream, options);
+    validate(group, x, y, stream, options);
     const detail::ClusteringKernels& kernels = detail::Engine::of(stream.device()).clustering();
     const double scale = std::numbers::log2e / options.epsilon;
     const bool has_rows = x.size(0) > 0;

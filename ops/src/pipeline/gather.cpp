@@ -84,6 +84,7 @@ std::unique_ptr<Pipeline> gather_pipeline(const Tokens& tokens, const TensorView
     if (tokens.group().size() == 1 || tokens.spread() == Spread::replicated) {
         return std::make_unique<BasicPipeline>(x);
     }
+    agree_on_pipeline(request, PipelineKind::gather, tokens, x, stream);
     const Overlap overlap =
         choose_strategy(request, PipelineKind::gather, tokens, row_bytes_of(x), stream).overlap;
     if (overlap == Overlap::peer) {

@@ -1,6 +1,7 @@
 #include "pipeline/operands.hpp"
 
 #include "gemm/validate.hpp"
+#include "group_state.hpp"
 
 namespace weft::detail {
 
@@ -9,6 +10,7 @@ Check check_call(std::string_view operation, const Group& group, const Stream& s
     const Location location = stream.device().location();
     check.that(location == group.device().location(), "the stream is on {}, but the group is on {}", location,
                group.device().location());
+    group.state().check_usable(check, stream);
     return check;
 }
 

@@ -137,6 +137,7 @@ Reduction reduce_pipeline(const Tokens& tokens, const TensorView& y, const Linea
     }
     const PipelineKind kind =
         tokens.spread() == Spread::scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
+    agree_on_pipeline(request, kind, tokens, y, stream);
     const Strategy strategy = choose_strategy(request, kind, tokens, row_bytes_of(y), stream);
     if (strategy.overlap == Overlap::peer) {
         const auto make = strategy.is_small_all_reduce ? small_all_reduce : peer_reduce;

@@ -39,6 +39,23 @@ std::int64_t row_bytes_of(const TensorView& tensor) {
     return padded_row_bytes(tensor.size(-1), tensor.dtype());
 }
 
+void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
+                       const TensorView& matrix, Stream& stream) {
+    GroupState& group = tokens.group().state();
+    if (!group.checks_calls()) {
+        return;
+    }
+    constexpr std::array kinds{"gather pipeline", "reduce-scatter pipeline", "all-reduce pipeline"};
+    constexpr std::array overlaps{"automatic", "off", "ring", "peer"};
+    const GroupState::Call call(group, kinds.at(static_cast<std::size_t>(kind)), stream);
+    if (call.is_checked()) {
+        call.compare({fmt::format("type {}", matrix.dtype()), fmt::format("{} tokens", tokens.total()),
+                      fmt::format("{} features", matrix.size(1)),
+                      fmt::format("shards of up to {} tokens", tokens.partition().largest_size()),
+                      fmt::format("overlap {}", overlaps.at(static_cast<std::size_t>(request.overlap)))});
+    }
+}
+
 Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
                          std::int64_t row_bytes, Stream& stream) {
     const Group& group = tokens.group();

@@ -38,6 +38,11 @@ struct Strategy {
     std::string detail{};              ///< Why peer memory is unavailable, if that is the reason.
 };
 
+/// In the checking mode, compares the ranks' pipelines, whose messages and flags are no collective calls.
+/// `matrix` has the features and the type of the rows that travel.
+void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
+                       const TensorView& matrix, Stream& stream);
+
 /// The first call that considers peer memory sets it up, which waits on the host for all ranks.
 Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
                          std::int64_t row_bytes, Stream& stream);

@@ -12,6 +12,7 @@
 #include "cpu/host_kernels.hpp"
 #include "cpu/host_pool.hpp"
 #include "cpu/worker_queue.hpp"
+#include "unwinding.hpp"
 
 namespace weft::detail {
 
@@ -44,7 +45,10 @@ class CpuStream final : public StreamBackend {
 public:
     explicit CpuStream(const Device& device)
         : StreamBackend(device), failure_(device.backend().failure()), queue_(failure_) {}
-    ~CpuStream() override { release_evicted(true); }
+    ~CpuStream() override {
+        give_up_if_unwinding(*this);
+        release_evicted(true);
+    }
 
     std::unique_ptr<EventBackend> record(bool timed) override {
         auto promise = std::make_shared<std::promise<Clock::time_point>>();
@@ -63,7 +67,11 @@ public:
             [failure = failure_, function = std::move(function)] { failure->run_unless_set(function); });
     }
 
-    void wait_until_idle() override { queue_.wait_until_idle(); }
+    void wait_until_idle() override {
+        give_up_if_unwinding(*this);
+        queue_.wait_until_idle();
+    }
+
     bool is_capturing() const override { return false; }
 
     void* allocate(std::int64_t bytes) override { return pool_.allocate(bytes); }

@@ -10,6 +10,7 @@
 #include "check.hpp"
 #include "cuda/cuda_support.hpp"
 #include "cuda/device_kernels.hpp"
+#include "unwinding.hpp"
 
 namespace weft {
 namespace detail {
@@ -63,6 +64,8 @@ public:
     ~CudaStream() override {
         if (!is_capturing()) {
             wait_until_idle();
+            const CurrentGpu current(device());
+            pool_.note_end_of_capture(handle_);
         }
         cudaStreamDestroy(handle_);
     }
@@ -95,6 +98,7 @@ public:
 
     /// Polls, because cudaStreamSynchronize could not be interrupted by a failure.
     void wait_until_idle() override {
+        give_up_if_unwinding(*this);
         using Clock = std::chrono::steady_clock;
         const Clock::time_point spin_until = Clock::now() + std::chrono::milliseconds(2);
         FailureSlot& failure = *device().backend().failure();

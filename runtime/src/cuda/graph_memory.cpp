@@ -5,6 +5,14 @@
 #include "cuda/cuda_support.hpp"
 
 namespace weft::detail {
+namespace {
+
+bool record_new_event(cudaEvent_t& event, cudaStream_t stream) {
+    return cudaEventCreateWithFlags(&event, cudaEventDisableTiming) == cudaSuccess &&
+           cudaEventRecord(event, stream) == cudaSuccess;
+}
+
+}  // namespace
 
 GraphMemory::~GraphMemory() {
     collect();
@@ -65,12 +73,13 @@ bool GraphMemory::keep(void* data, cudaStream_t stream, bool capturing) {
     GraphLifetime graph;
     // After an error the block is never marked as dropped, and so leaks.
     if (!capturing) {
-        block.is_dropped = cudaEventCreateWithFlags(&block.last_use, cudaEventDisableTiming) == cudaSuccess &&
-                           cudaEventRecord(block.last_use, stream) == cudaSuccess;
+        block.is_dropped = record_new_event(block.last_use, stream);
         *has_garbage_ = true;
     } else if (find_graph(stream, graph) == cudaSuccess) {
         if (block.graphs.empty() || block.graphs.back().lock() != graph.lock()) {
             block.graphs.push_back(graph);
+            block.lacks_last_use = true;
+            ++blocks_lacking_last_use_;
         }
         block.is_dropped = true;
     }
@@ -79,6 +88,25 @@ bool GraphMemory::keep(void* data, cudaStream_t stream, bool capturing) {
         cudaGetLastError();
     }
     return true;
+}
+
+void GraphMemory::note_end_of_capture(cudaStream_t stream) {
+    if (blocks_lacking_last_use_ == 0) {
+        return;
+    }
+    const OutsideCapture outside;
+    const std::lock_guard lock(mutex_);
+    for (auto& [address, block] : blocks_) {
+        if (block.lacks_last_use && block.dropped_on == stream) {
+            block.lacks_last_use = false;
+            --blocks_lacking_last_use_;
+            block.is_dropped = record_new_event(block.last_use, stream);
+            if (!block.is_dropped) {
+                cudaGetLastError();
+            }
+            *has_garbage_ = true;
+        }
+    }
 }
 
 void GraphMemory::collect() {
@@ -90,7 +118,8 @@ void GraphMemory::collect() {
     std::erase_if(graphs_by_capture_, [](const auto& entry) { return entry.second.expired(); });
     std::erase_if(blocks_, [&](const auto& entry) {
         const Block& block = entry.second;
-        if (!block.is_dropped || !std::ranges::all_of(block.graphs, &GraphLifetime::expired)) {
+        if (!block.is_dropped || block.lacks_last_use ||
+            !std::ranges::all_of(block.graphs, &GraphLifetime::expired)) {
             return false;
         }
         if (block.last_use != nullptr) {

@@ -29,6 +29,9 @@ public:
     cudaError_t allocate(void** data, std::int64_t bytes, cudaMemPool_t pool, cudaStream_t stream);
     /// Takes the memory over if a graph may use it, and returns whether it did.
     bool keep(void* data, cudaStream_t stream, bool capturing);
+    /// For a stream that is not being captured. What it dropped during a capture may still be in use by work
+    /// from before that, and only now can an event mark the end of such work.
+    void note_end_of_capture(cudaStream_t stream);
     /// Frees what is no longer needed.
     void collect();
 
@@ -41,7 +44,8 @@ private:
         std::vector<GraphLifetime> graphs;
         bool is_dropped = false;
         cudaStream_t dropped_on = nullptr;
-        cudaEvent_t last_use = nullptr;  ///< Set if it was dropped outside a capture.
+        cudaEvent_t last_use = nullptr;  ///< The end of its use outside graphs, if it had any.
+        bool lacks_last_use = false;     ///< It is older than the capture that dropped it.
     };
 
     cudaError_t find_graph(cudaStream_t stream, GraphLifetime& graph);
@@ -49,6 +53,7 @@ private:
     std::mutex mutex_;
     std::map<void*, Block> blocks_;
     std::map<unsigned long long, GraphLifetime> graphs_by_capture_;
+    std::atomic<int> blocks_lacking_last_use_ = 0;
     cudaStream_t side_stream_ = nullptr;  // Always idle, so what is allocated on it is ready at once.
     /// Set from CUDA's callback, which may outlive this object and may not call CUDA.
     std::shared_ptr<std::atomic<bool>> has_garbage_ = std::make_shared<std::atomic<bool>>(false);

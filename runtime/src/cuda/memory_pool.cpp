@@ -29,6 +29,9 @@ MemoryPool::~MemoryPool() {
 }
 
 cudaError_t MemoryPool::allocate(void** data, std::int64_t bytes, cudaStream_t stream, bool capturing) {
+    if (!capturing) {
+        note_end_of_capture(stream);
+    }
     for_graphs_->collect();
     return capturing ? for_graphs_->allocate(data, bytes, pool_, stream)
                      : cudaMallocFromPoolAsync(data, static_cast<std::size_t>(bytes), pool_, stream);

@@ -23,6 +23,8 @@ public:
     /// Returns cudaErrorMemoryAllocation when the GPU is full.
     cudaError_t allocate(void** data, std::int64_t bytes, cudaStream_t stream, bool capturing);
     void deallocate(void* data, cudaStream_t stream, bool capturing);
+    /// As GraphMemory's.
+    void note_end_of_capture(cudaStream_t stream) { for_graphs_->note_end_of_capture(stream); }
 
     /// Leaves all memory to the end of the process, because freeing it would wait for work that is stuck.
     void abandon() { pool_ = nullptr; }

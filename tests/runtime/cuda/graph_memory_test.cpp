@@ -1,3 +1,5 @@
+#include <chrono>
+#include <thread>
 #include <vector>
 
 #include <weft/copy.hpp>
@@ -57,6 +59,29 @@ TEST_CASE("a tensor dropped during a capture keeps its values for the replays", 
         graph.replay();
         CHECK(to_vector<float>(output, stream) == std::vector(count, 3.0F));
     }
+}
+
+TEST_CASE("a tensor dropped during a capture outlasts the work queued before it", "[runtime][gpu]") {
+    using namespace std::chrono_literals;
+    Stream stream = device().make_stream();
+    Stream other = device().make_stream();
+    Tensor constant({count}, DType::f32, stream);
+    const Tensor output({count}, DType::f32, stream);
+    fill(constant, 3, stream);
+    stream.synchronize();
+    stream.enqueue([] { std::this_thread::sleep_for(200ms); });
+    copy(constant, output, stream);
+    {
+        const Graph never_replayed(stream, [&] {
+            fill(constant, 4, stream);
+            constant = {};
+        });
+    }
+    for (int attempt = 0; attempt < 5; ++attempt) {
+        std::this_thread::sleep_for(20ms);
+        scribble(other);
+    }
+    CHECK(to_vector<float>(output, stream) == std::vector(count, 3.0F));
 }
 
 TEST_CASE("a capture reuses the memory that it has dropped", "[runtime][gpu]") {
