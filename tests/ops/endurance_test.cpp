@@ -27,6 +27,7 @@ public:
     void column_sums(const detail::ColumnSum&, Stream&) override {}
     const detail::ClusteringKernels& clustering() const override { return Engine::of(device()).clustering(); }
     const detail::VocabularyKernels& vocabulary() const override { return Engine::of(device()).vocabulary(); }
+    const detail::NormKernels& norms() const override { return Engine::of(device()).norms(); }
 
 private:
     std::vector<detail::GemmPlan> candidates(const detail::GemmTask&) override {

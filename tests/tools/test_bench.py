@@ -51,6 +51,20 @@ def test_rows_are_checked_and_timed(bench: Launcher, line: str, ranks: int, base
         assert any(name.endswith(baseline) for name in row["ratios"])
 
 
+def test_norm_alone_is_timed_against_a_copy(bench: Launcher) -> None:
+    rows = report(bench, "norm --tokens 97 --width 80 --rounds 1")["rows"]
+    assert all(row["correct"] for row in rows)
+    own = [row for row in rows if row["variant"] == "weft"]
+    assert [row["name"] for row in own] == ["rms", "layer", "rms-backward", "layer-backward"]
+    assert all(row["share_of_copy"] == pytest.approx(1 / row["ratios"]["copy"]) for row in own)
+
+
+def test_fused_norm_is_timed_against_the_bare_all_reduce(bench: Launcher) -> None:
+    rows = report(bench, "norm --tokens 3 --width 80 --rounds 1", 3)["rows"]
+    assert [row["variant"] for row in rows] == ["weft", "unfused", "bare"]
+    assert all(row["correct"] and row["shape"]["peer_memory"] and row["ratios"]["bare"] > 0 for row in rows)
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_clustering_is_checked_and_timed(bench: Launcher, ranks: int) -> None:
     rows = report(bench, f"clustering {SHAPE} --rounds 1", ranks)["rows"]

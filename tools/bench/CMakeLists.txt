@@ -7,12 +7,13 @@ add_executable(weft-bench
   mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
   collective_kinds.cpp collectives_suite.cpp
   clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp
-  domino_suite.cpp
+  domino_suite.cpp norm_suite.cpp
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})
-# The synthetic group and peer memory are private to the library.
-target_include_directories(weft-bench PRIVATE ${PROJECT_SOURCE_DIR}/comm/src ${PROJECT_SOURCE_DIR}/runtime/src)
+# The synthetic group, peer memory and the bare reductions are private to the library.
+target_include_directories(weft-bench PRIVATE
+  ${PROJECT_SOURCE_DIR}/ops/src ${PROJECT_SOURCE_DIR}/comm/src ${PROJECT_SOURCE_DIR}/runtime/src)
 target_link_libraries(weft-bench PRIVATE
   weft_tools_common nlohmann_json::nlohmann_json MPI::MPI_CXX OpenBLAS::OpenBLAS)
 

@@ -17,9 +17,9 @@ class Bench {
 public:
     void declare(tools::Flags& flags) {
         tools::Choices<Suite> suites;
-        for (const Suite& suite :
-             {mlp_suite(), domino_suite(), ag_gemm_suite(), gemm_rs_suite(), small_all_reduce_suite(),
-              gemm_suite(), tiled_suite(), collectives_suite(), clustering_suite(), Suite{.name = "info"}}) {
+        for (const Suite& suite : {mlp_suite(), domino_suite(), ag_gemm_suite(), gemm_rs_suite(),
+                                   small_all_reduce_suite(), gemm_suite(), tiled_suite(), collectives_suite(),
+                                   clustering_suite(), norm_suite(), Suite{.name = "info"}}) {
             suites.emplace_back(suite.name, suite);
         }
         flags.choice("SUITE", suite_, suites, "What to time; info describes the machine");
@@ -56,7 +56,7 @@ public:
             if (is_info()) {
                 report->add_info();
             } else if (job.device().kind() == DeviceKind::cpu && !suite_.refuses("--tokens") &&
-                       !settings_.has_shape()) {
+                       settings_.tokens.empty()) {
                 fmt::print(stderr,
                            "Note: presets are sized for a GPU. On the CPU, prefer --tokens, --width and "
                            "--hidden.\n");

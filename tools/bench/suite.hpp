@@ -24,6 +24,7 @@ Suite ag_gemm_suite();
 Suite gemm_rs_suite();
 Suite small_all_reduce_suite();
 Suite collectives_suite();
+Suite norm_suite();
 Suite mlp_suite();
 Suite domino_suite();
 Suite gemm_suite();

@@ -8,8 +8,8 @@ usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE.
 Stages (all by default):
   tests      weft-tests at each world size
   tools      the quick end-to-end tests of the tools
-  sanitizer  the small GEMM tests under compute-sanitizer's memcheck
-  bench      weft-bench mlp, domino, gemm, tiled and clustering
+  sanitizer  the small GEMM and norm tests under compute-sanitizer's memcheck
+  bench      weft-bench mlp, domino, gemm, tiled, norm and clustering
   pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
 
 should_build=true
@@ -55,7 +55,7 @@ stage_sanitizer() {
 }
 
 stage_bench() {
-    for suite in mlp domino gemm tiled clustering; do
+    for suite in mlp domino gemm tiled norm clustering; do
         attempt "weft-bench $suite" timeout 600 "$bin/weft-bench" "$suite" --device cuda --json "$results/$suite.json"
     done
 }

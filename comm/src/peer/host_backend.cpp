@@ -65,6 +65,10 @@ struct HostTeam {
         return values;
     }
 
+    static Values load_bias(const MatrixRef& matrix, int row, int column, int count) {
+        return load(matrix, row, column, count);
+    }
+
     static void store(const MatrixRef& matrix, int row, int column, int count, const Values& values) {
         for (int i = 0; i < count; ++i) {
             matrix.set(row, column + i, values[i]);
@@ -84,6 +88,16 @@ struct HostTeam {
         for (int peer = 0; peer < job.size; ++peer) {
             waiter.await_flag(&job.controls[job.rank]->blocks[0].arrived[peer], epoch);
         }
+    }
+
+    void meet_all(std::uint32_t epoch) const { meet(epoch); }
+
+    static void norm(const InboxTerms& terms, const NormedSum& sum) {
+        std::array<MatrixRef, most_peers> matrices;
+        for (int index = 0; index < terms.count; ++index) {
+            matrices[index] = terms[index];
+        }
+        host_normed_sum(std::span(matrices).first(terms.count), sum);
     }
 
     const SmallAllReduce& job;
@@ -143,7 +157,11 @@ public:
         stream.enqueue([job, waiter = waiter_] {
             std::uint32_t& epoch = job.controls[job.rank]->blocks[0].epoch;
             const HostTeam team{job, waiter};
-            SmallReducer(job, team, epoch).run();
+            if (job.norm) {
+                SmallReducer<HostTeam, true>(job, team, epoch).run();
+            } else {
+                SmallReducer<HostTeam>(job, team, epoch).run();
+            }
             epoch += 2;
         });
     }

@@ -237,7 +237,7 @@ std::int64_t PeerMemory::staging_bytes() const {
 }
 
 void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias, const TensorView& residual,
-                                  const TensorView& total, Stream& stream) {
+                                  const TensorView& total, Stream& stream, const NormRef& norm) {
     if (total.element_count() == 0) {
         return;
     }
@@ -250,6 +250,7 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
                        .bias = MatrixRef(bias),
                        .residual = MatrixRef(residual),
                        .total = MatrixRef(total),
+                       .norm = norm,
                        .rows = term.size(0),
                        .columns = term.size(1),
                        .two_shots = bytes * roster_->size() > small_inbox_bytes,

@@ -70,8 +70,9 @@ public:
 
     /// Queues total = the sum of all ranks' `term`, plus `bias` and `residual`, which are optional. All are
     /// matrices of one shape, of at most small_reduce_bytes with their rows padded. After reserve_small().
+    /// The same kernel writes the `norm` of the total, if all ranks have one.
     void small_all_reduce(const TensorView& term, const TensorView& bias, const TensorView& residual,
-                          const TensorView& total, Stream& stream);
+                          const TensorView& total, Stream& stream, const NormRef& norm = {});
 
     /// How many SMs a kernel that waits for flags may take; with `beside_copies`, for flags that this rank's
     /// own copies or kernels have yet to raise.

@@ -5,6 +5,8 @@
 // Ranks push into each other's inboxes, so every load is local. Calls alternate between two inboxes, and need
 // no "consumed" flag: a rank that starts call n + 2 has seen every rank's flag of call n + 1, which each
 // raised after it had finished call n.
+//
+// A norm changes only the last pass, which then reads the inbox by whole rows.
 
 #include <array>
 #include <cstddef>
@@ -12,6 +14,7 @@
 
 #include "matrix_ref.hpp"
 #include "peer/control.hpp"
+#include "row_norm.hpp"
 
 namespace weft::detail {
 
@@ -29,10 +32,13 @@ inline std::int64_t padded_row_bytes(std::int64_t features, DType dtype) {
 
 /// total = the ranks' terms in order, then the bias, then the residual, in fp32 and rounded once.
 struct SmallAllReduce {
+    WEFT_HOST_DEVICE NormedSum normed_sum() const { return {bias, residual, total, norm, rows, columns}; }
+
     MatrixRef term;
     MatrixRef bias;      ///< Optional.
     MatrixRef residual;  ///< Optional.
     MatrixRef total;     ///< May be the same view as the term or the residual.
+    NormRef norm;        ///< Optional: of the total. Its output may be the same view as that or the term.
     std::int64_t rows = 0;
     std::int64_t columns = 0;
 
@@ -45,13 +51,34 @@ struct SmallAllReduce {
     std::array<Control*, most_peers> controls{};
 };
 
+/// Matrices that follow each other in an inbox.
+struct InboxTerms {
+    static constexpr int loads_in_flight = 4;
+
+    WEFT_HOST_DEVICE MatrixRef operator[](int index) const {
+        MatrixRef matrix = first;
+        matrix.data = static_cast<std::byte*>(first.data) + index * bytes_apart;
+        return matrix;
+    }
+
+    MatrixRef first;
+    int bytes_apart = 0;
+    int count = 0;
+};
+
 /// Runs one thread's share. A Team has:
 ///
 ///     Values                              a packet in fp32, and add(sum, term)
 ///     load(matrix, row, column, count)    and store(matrix, row, column, count, values)
+///     load_bias(matrix, row, column, count)
 ///     first(), stride()                   this thread's packets
 ///     meet(epoch)                         raises this block's flag on all other ranks, and awaits theirs
-template <class Team>
+///
+/// and with Norms, for a job that has a norm:
+///
+///     meet_all(epoch)                     the same, but awaits the flags of all blocks of all ranks
+///     norm(terms, sum)                    runs this block's share of a NormedSum
+template <class Team, bool Norms = false>
 class SmallReducer {
 public:
     /// A call takes the two epochs after `last_epoch`.
@@ -65,9 +92,14 @@ public:
 
     WEFT_HOST_DEVICE void run() const {
         if (job_.two_shots) {
-            run_two_shots();
+            send_sums();
         } else {
-            run_one_shot();
+            send_term();
+        }
+        if constexpr (Norms) {
+            store_normed_totals();
+        } else {
+            store_totals();
         }
     }
 
@@ -80,17 +112,13 @@ private:
         int count;
     };
 
-    WEFT_HOST_DEVICE void run_one_shot() const {
+    WEFT_HOST_DEVICE void send_term() const {
         for (int i = team_.first(); i < part_; i += team_.stride()) {
             send_to_all(job_.rank, i, load(job_.term, i));
         }
-        team_.meet(last_epoch_ + 2);
-        for (int i = team_.first(); i < part_; i += team_.stride()) {
-            store_total(i, sum(i, i));
-        }
     }
 
-    WEFT_HOST_DEVICE void run_two_shots() const {
+    WEFT_HOST_DEVICE void send_sums() const {
         for (int i = team_.first(); i < part_; i += team_.stride()) {
             for (int owner = 0; owner < job_.size && owner * part_ + i < packets_; ++owner) {
                 send(owner, job_.rank, i, load(job_.term, owner * part_ + i));
@@ -101,12 +129,35 @@ private:
         for (int i = team_.first(); i < part_ && own + i < packets_; i += team_.stride()) {
             send_to_all(job_.size + job_.rank, i, sum(i, own + i));
         }
+    }
+
+    WEFT_HOST_DEVICE void store_totals() const {
         team_.meet(last_epoch_ + 2);
+        if (!job_.two_shots) {
+            for (int i = team_.first(); i < part_; i += team_.stride()) {
+                store_total(i, sum(i, i));
+            }
+            return;
+        }
         for (int i = team_.first(); i < part_; i += team_.stride()) {
             for (int owner = 0; owner < job_.size && owner * part_ + i < packets_; ++owner) {
                 store_total(owner * part_ + i, receive(job_.size + owner, i));
             }
         }
+    }
+
+    WEFT_HOST_DEVICE void store_normed_totals() const {
+        const int slot_bytes = part_ * travel_packet * static_cast<int>(size_of(job_.term.dtype));
+        InboxTerms terms{inbox(job_.rank), slot_bytes, job_.size};
+        terms.first.row_stride = std::int64_t{per_row_} * travel_packet;
+        NormedSum normed_sum = job_.normed_sum();
+        if (job_.two_shots) {  // The owners' sums are complete, and lie end to end.
+            terms = {terms[job_.size], 0, 1};
+            normed_sum.bias = normed_sum.residual = MatrixRef();
+        }
+        // A row comes from several blocks, and this rank's other blocks must have read what it overwrites.
+        team_.meet_all(last_epoch_ + 2);
+        team_.norm(terms, normed_sum);
     }
 
     /// Of packet `i` of every slot, which is `packet` of the tensor.
@@ -116,7 +167,8 @@ private:
             team_.add(values, receive(source, i));
         }
         if (job_.bias) {
-            team_.add(values, load(job_.bias, packet));
+            const Place at = place(packet);
+            team_.add(values, team_.load_bias(job_.bias, at.row, at.column, at.count));
         }
         if (job_.residual) {
             team_.add(values, load(job_.residual, packet));

@@ -22,6 +22,30 @@ class LayerState;
 struct SavedState;
 }  // namespace detail
 
+enum class NormKind : std::uint8_t {
+    rms,    ///< normed = x / sqrt(mean(x^2) + epsilon) * weight + bias, over the last axis.
+    layer,  ///< The same of x - mean(x).
+};
+
+/// A norm in the caller's own memory, whole on every rank. Each tensor is [features], in the working type or
+/// f32, with any stride. All ranks leave out the same ones. Only backward uses the gradients, and it skips
+/// absent ones.
+struct NormTensors {
+    NormKind kind = NormKind::rms;
+    float epsilon = 1e-5F;
+    TensorView weight{};  ///< Required.
+    TensorView bias{};
+    TensorView weight_gradient{};
+    TensorView bias_gradient{};
+};
+
+/// A norm of a layer's y, after the bias and the residual. See <weft/norm.hpp>.
+struct FusedNorm {
+    NormTensors tensors{};
+    TensorView normed{};                  ///< Output, shaped like y.
+    detail::LayerState* owner = nullptr;  ///< Set by Norm::into.
+};
+
 struct ForwardOptions {
     /// The rows of all ranks together. Only an MLP under sequence parallelism needs it, and only when ranks
     /// hold unequal numbers of rows. Elsewhere the shapes tell it, and it is checked against them.
@@ -38,6 +62,8 @@ struct ForwardOptions {
     bool skip_bias_add = false;
     /// Added to y, and shaped like it. May be the same view as y. Not for a column-parallel layer.
     TensorView residual{};
+    /// Also writes the norm of y, as part of the reduction. Not for a column-parallel layer.
+    std::optional<FusedNorm> norm{};
     GemmPolicy policy{};  ///< Reaches every GEMM.
 };
 
@@ -67,6 +93,10 @@ public:
 
     /// Whether it is not empty.
     explicit operator bool() const { return state_ != nullptr; }
+
+    /// Moves out what a forward with a `norm` has left for that norm's backward, which borrows y. Empty if
+    /// there is nothing.
+    Saved take_norm();
 
     detail::SavedState* state() const { return state_.get(); }
 

@@ -12,6 +12,7 @@
 #include "gemm/activation_math.hpp"
 #include "gemm/engine.hpp"
 #include "gemm/epilogue_matrices.hpp"
+#include "norm/kernels.hpp"
 #include "vocabulary/kernels.hpp"
 
 namespace weft::detail {
@@ -178,6 +179,7 @@ public:
 
     const ClusteringKernels& clustering() const override { return cpu_clustering_kernels(); }
     const VocabularyKernels& vocabulary() const override { return cpu_vocabulary_kernels(); }
+    const NormKernels& norms() const override { return cpu_norm_kernels(); }
 
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& task) override {

@@ -6,6 +6,7 @@
 #include "cuda/fp8_matmul.hpp"
 #include "cuda/hopper/plans.hpp"
 #include "cuda/lt_epilogue_plan.hpp"
+#include "norm/kernels.hpp"
 #include "vocabulary/kernels.hpp"
 
 namespace weft::detail {
@@ -26,6 +27,7 @@ CudaEngine::CudaEngine(const Device& device) : cublaslt_(device) {
     load_fp8_kernels(device);
     load_activation_kernels(device);
     load_column_sum_kernels(device);
+    load_norm_kernels(device);
     has_hopper_kernels_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && hopper::load_kernels(device);
 }
 
@@ -62,6 +64,10 @@ void CudaEngine::activation_gradient(const TensorView& product, const Activation
 
 void CudaEngine::column_sums(const ColumnSum& job, Stream& stream) {
     launch_column_sums(job, stream);
+}
+
+const NormKernels& CudaEngine::norms() const {
+    return cuda_norm_kernels();
 }
 
 std::vector<GemmPlan> CudaEngine::candidates(const GemmTask& task) {

@@ -29,6 +29,7 @@ public:
     void column_sums(const ColumnSum& job, Stream& stream) override;
     const ClusteringKernels& clustering() const override { return cuda_clustering_kernels(); }
     const VocabularyKernels& vocabulary() const override;
+    const NormKernels& norms() const override;
 
 protected:
     std::vector<GemmPlan> candidates(const GemmTask& task) override;

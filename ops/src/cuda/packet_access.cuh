@@ -9,20 +9,6 @@ namespace weft::detail {
 constexpr int warp_size = 32;
 constexpr unsigned whole_warp = 0xffffffffU;
 
-/// Stands in for PackedAccess with any type, strides and width.
-struct AnyAccess {
-    using Raw = Packet;
-
-    static __device__ __forceinline__ Raw load(const MatrixRef& matrix, PacketPosition at) {
-        return load_packet(matrix, at);
-    }
-    static __device__ __forceinline__ Packet widen(const Raw& raw) { return raw; }
-    static __device__ __forceinline__ void store(const MatrixRef& matrix, PacketPosition at,
-                                                 const Packet& values) {
-        store_packet(matrix, at, values);
-    }
-};
-
 /// Calls `visitor(Access{})` with the fastest access that fits.
 template <class Visitor>
 decltype(auto) visit_access(DType dtype, bool packed_halves, const Visitor& visitor) {

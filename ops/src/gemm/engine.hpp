@@ -16,6 +16,7 @@ namespace weft::detail {
 
 class Engine;
 class VocabularyKernels;
+class NormKernels;
 
 /// One way to run a task.
 struct GemmPlan {
@@ -79,6 +80,7 @@ public:
 
     virtual const ClusteringKernels& clustering() const = 0;
     virtual const VocabularyKernels& vocabulary() const = 0;
+    virtual const NormKernels& norms() const = 0;
 
 protected:
     /// The plans that can run the task under its policy, at least one unless it is flagged. The first is the

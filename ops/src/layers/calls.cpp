@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "norm/calls.hpp"
+
 namespace weft {
 
 Saved::Saved() = default;
@@ -9,6 +11,10 @@ Saved::Saved(std::unique_ptr<detail::SavedState> state) : state_(std::move(state
 Saved::Saved(Saved&& other) noexcept = default;
 Saved& Saved::operator=(Saved&& other) noexcept = default;
 Saved::~Saved() = default;
+
+Saved Saved::take_norm() {
+    return state_ ? std::move(state_->norm) : Saved();
+}
 
 namespace detail {
 
@@ -55,12 +61,13 @@ BackwardCall::BackwardCall(const LayerKind& kind, const Saved& saved, const Stre
     operands.input("x", x, state.x.shape());
 }
 
-void BackwardCall::check_input_gradient(const TensorView& dx, const BackwardOptions& options) {
+void BackwardCall::check_input_gradient(const TensorView& dx, const BackwardOptions& options,
+                                        std::string_view name) {
     if (dx) {
-        operands.output("dx", dx, x.shape());
+        operands.output(name, dx, x.shape());
     }
     if (options.residual_gradient) {
-        check.that(static_cast<bool>(dx), "there is a residual_gradient, but no dx to add it to");
+        check.that(static_cast<bool>(dx), "there is a residual_gradient, but no {} to add it to", name);
         operands.input("residual_gradient", options.residual_gradient, x.shape(), dx);
     }
 }
@@ -105,6 +112,7 @@ ReducedProduct output_product(const TensorView& x, const TensorView& weight, con
             .b = {weight.transposed()},
             .y = y.as_matrix(),
             .addends = {.bias = output_bias(bias, options), .residual = options.residual.as_matrix()},
+            .norm = fused_norm(options),
             .overlap = options.overlap,
             .policy = options.policy};
 }

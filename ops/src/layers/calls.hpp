@@ -39,6 +39,7 @@ struct SavedState {
     HiddenState hidden{};
     std::shared_ptr<SavedStack> stack{};  ///< What Domino keeps.
     std::shared_ptr<SavedLoss> loss{};    ///< What cross-entropy keeps.
+    Saved norm{};                         ///< For a fused norm.
     std::uint64_t layer = 0;              ///< The identity of the layer that made it; 0 for a free function.
 };
 
@@ -64,7 +65,8 @@ struct BackwardCall {
                  const BackwardOptions& options);
 
     /// Validates dx, which may be absent, and the residual gradient.
-    void check_input_gradient(const TensorView& dx, const BackwardOptions& options);
+    void check_input_gradient(const TensorView& dx, const BackwardOptions& options,
+                              std::string_view name = "dx");
 
     SavedState& state;
     const Tokens& tokens;

@@ -129,6 +129,7 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
     const Check check = check_forward(column_kind, group, stream, options);
     check_counts(check, tensors.size(), "ys", ys.size());
     check.that(!options.residual, "a column-parallel layer takes no residual");
+    check.that(!options.norm, "a column-parallel layer takes no norm");
     const Tokens tokens =
         Tokens::of_whole(check, group, spread_of(options), "y", ys[0], options.total_tokens);
     Operands operands(check, "x", x);

@@ -129,7 +129,8 @@ void LayerState::declare(const LinearSpec& spec) {
 
 void LayerState::allocate(std::size_t first, const LinearBlock& block, const ParameterOptions& options,
                           Stream& stream) {
-    const std::int64_t in = block.front().weight.ranges[1].size();
+    const bool is_vector = block.front().weight.ranges.size() == 1;
+    const std::int64_t in = is_vector ? 1 : block.front().weight.ranges[1].size();
     std::vector<std::int64_t> weight_sizes;
     std::vector<std::int64_t> bias_sizes;
     for (const LinearSpec& spec : block) {
@@ -142,7 +143,8 @@ void LayerState::allocate(std::size_t first, const LinearBlock& block, const Par
         WeightBlock weights(weight_sizes, in, dtype, layout_, stream);
         WeightBlock biases(bias_sizes, 1, dtype, WeightLayout::out_in, stream);
         for (std::size_t j = 0; j < block.size(); ++j) {
-            linears_[first + j].*weight = weights.weights[j];
+            linears_[first + j].*weight =
+                is_vector ? weights.weights[j].reshaped({weight_sizes[j]}) : weights.weights[j];
             if (block[j].bias) {
                 linears_[first + j].*bias = biases.weights[j].reshaped({bias_sizes[j]});
             }

@@ -16,7 +16,7 @@ std::uint64_t new_identity();
 /// One linear map of a layer, and this rank's part of it.
 struct LinearSpec {
     std::string prefix{};  ///< Of the names of its parameters.
-    Shard weight{};        ///< [out, in]
+    Shard weight{};        ///< [out, in], or for a norm [out].
     std::optional<Shard> bias{};
     std::optional<Partition> replicas{};  ///< As in LinearTensors.
 };

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "layers/mlp_parts.hpp"
+#include "norm/calls.hpp"
 
 namespace weft {
 
@@ -11,8 +12,10 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
     const Tokens tokens = Tokens::of_own(check, group, spread_of(options), "x", x, options.total_tokens);
     Operands operands(check, "x", x);
     const MlpSizes sizes = check_mlp(operands, Pass::forward, tensors);
-    operands.input("x", x, tokens.own_shape(sizes.in), options.inference ? y : TensorView());
+    const TensorView& alias = options.norm && same_view(x, options.norm->normed) ? options.norm->normed : y;
+    operands.input("x", x, tokens.own_shape(sizes.in), options.inference ? alias : TensorView());
     check_output(operands, y, tokens.own_shape(sizes.out), options);
+    check_fused_norm(operands, group, y, options, stream);
 
     HiddenState hidden{.activation = tensors.activation,
                        .output = {{tokens.total(), sizes.hidden}, x.dtype(), stream}};
@@ -43,7 +46,7 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
     if (options.recompute > 0 || !tensors.down.weight_gradient) {
         hidden.output = {};
     }
-    return save(mlp_kind, tokens, x, options, std::move(hidden));
+    return with_fused_norm(save(mlp_kind, tokens, x, options, std::move(hidden)), y, options);
 }
 
 }  // namespace weft

@@ -5,6 +5,7 @@
 #include "layers/layer_state.hpp"
 #include "layers/parameter_gradients.hpp"
 #include "layers/weights.hpp"
+#include "norm/calls.hpp"
 #include "pipeline/matmul.hpp"
 
 namespace weft {
@@ -46,6 +47,7 @@ Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTe
     const Shape shape = check_tensors(operands, Pass::forward, tensors);
     operands.input("x", x, tokens.whole_shape(shape[1]));
     check_output(operands, y, tokens.own_shape(shape[0]), options);
+    check_fused_norm(operands, group, y, options, stream);
 
     const WorkingWeights weights({&tensors, 1}, x.dtype(), stream);
     ReducingGemm output(check, tokens, output_product(x.as_matrix(), weights[0], tensors.bias, y, options),
@@ -54,7 +56,7 @@ Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTe
     weights.cast(stream);
     output.run(stream);
     output.finish(stream);
-    return save(row_kind, tokens, x, options);
+    return with_fused_norm(save(row_kind, tokens, x, options), y, options);
 }
 
 Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, const LinearTensors& tensors,
@@ -62,6 +64,7 @@ Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, cons
     using namespace detail;
     const Check check = check_forward(row_kind, group, stream, options);
     check.that(!options.residual, "the unreduced form takes no residual: add it after the reduction");
+    check.that(!options.norm, "the unreduced form takes no norm: pass its term to Norm::reduce_and_forward");
     const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "x", x, options.total_tokens);
 
     // A term is the result of this rank's part by itself. Only the first rank's has the bias.

@@ -56,7 +56,7 @@ Pipelines make_reductions(const Group& group, Spread spread, const std::vector<T
             check.apart("one y", ys[earlier], "another", ys[j]);
         }
         pipelines.push_back(
-            detail::reduce_pipeline(batch.tokens, batch.matrices[j], {}, batch.overlap, stream).pipeline);
+            detail::reduce_pipeline(batch.tokens, {batch.matrices[j]}, batch.overlap, stream).pipeline);
     }
     return pipelines;
 }

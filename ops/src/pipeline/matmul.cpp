@@ -54,7 +54,8 @@ void add_projection(GemmProblem& problem, const TensorView& weight, const Tensor
 
 ReducingGemm::ReducingGemm(const Check& check, const Tokens& tokens, const ReducedProduct& product,
                            Stream& stream)
-    : reduction_(reduce_pipeline(tokens, product.y, product.addends, product.overlap, stream)),
+    : reduction_(
+          reduce_pipeline(tokens, {product.y, product.addends, product.norm}, product.overlap, stream)),
       gemm_(check, make_problem(product, reduction_), stream, reduction_.pipeline.get()) {}
 
 }  // namespace detail

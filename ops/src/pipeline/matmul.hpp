@@ -17,6 +17,7 @@ struct ReducedProduct {
     std::vector<TensorView> b{};  ///< [k_l, n]
     TensorView y{};
     LinearEpilogue addends{};
+    RowNorm norm{};
     OverlapRequest overlap = Overlap::automatic;
     GemmPolicy policy{};
     TensorView a_scale{};  ///< As in GemmProblem.

@@ -13,13 +13,11 @@ namespace weft::detail {
 
 std::unique_ptr<Pipeline> peer_gather(const Tokens& tokens, const TensorView& x,
                                       const OverlapRequest& request, Stream& stream);
-std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const TensorView& y,
-                                      const LinearEpilogue& addends, const OverlapRequest& request,
-                                      Stream& stream);
+std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const ReduceJob& job,
+                                      const OverlapRequest& request, Stream& stream);
 /// This one has the steps of Overlap::off.
-std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const TensorView& y,
-                                           const LinearEpilogue& addends, const OverlapRequest& request,
-                                           Stream& stream);
+std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const ReduceJob& job,
+                                           const OverlapRequest& request, Stream& stream);
 
 /// Runs `grow`, which is collective and fails on all ranks or none, and says whether it found the memory.
 template <class Grow>

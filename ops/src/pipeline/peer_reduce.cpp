@@ -1,6 +1,7 @@
 // Compute, then reduce over peer memory: scattered, or to all.
 
 #include <utility>
+#include <vector>
 
 #include <weft/copy.hpp>
 
@@ -21,18 +22,18 @@ struct Exchanges {
 /// are last, and are summed with its slots. To reduce to all, the ranks then gather their sums.
 class PeerReduce final : public Reduce, public FlaggedSchedule {
 public:
-    PeerReduce(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends, bool is_hidden,
-               Exchanges exchanges, Stream& stream)
-        : Reduce(tokens, make_terms(tokens, y, stream)),
-          y_(y),
-          addends_{.bias = addends.bias,
-                   .residual = is_scattered() ? addends.residual : addends.residual.rows(tokens.block())},
+    PeerReduce(const Tokens& tokens, const ReduceJob& job, bool is_hidden, Exchanges exchanges,
+               Stream& stream)
+        : Reduce(tokens, job, stream),
+          scratch_(!is_scattered() && job.term && !job.y.is_contiguous()
+                       ? Tensor(job.y.shape(), job.y.dtype(), stream)
+                       : Tensor()),
           scatter_(std::move(exchanges.scatter)),
           gather_(std::move(exchanges.gather)),
           // A kernel that sums must wait for the other ranks. That is a loss when other work could run
           // instead, and it would hold the SMs that a caller's own collectives may need in order to let those
-          // ranks on.
-          sums_in_launch_(!is_hidden && !scatter_->is_staged()) {
+          // ranks on. The norm of scattered rows goes with their sum, and needs them whole.
+          sums_in_launch_(!is_hidden && !scatter_->is_staged() && !(job.norm && is_scattered())) {
         step_through_ranks(tokens, 1, 1);
     }
 
@@ -49,7 +50,11 @@ public:
             launch.segments.push_back(segment(step));
         }
         if (sums_in_launch_) {
-            launch.sum = {.bias = addends_.bias, .residual = addends_.residual, .total = own_sums()};
+            const LinearEpilogue& addends = job().addends;
+            launch.sum = {
+                .bias = addends.bias,
+                .residual = is_scattered() ? addends.residual : addends.residual.rows(tokens().block()),
+                .total = own_sums()};
             for (int source = 0; source < tokens().group().size(); ++source) {
                 launch.sum->terms.push_back(source == rank()
                                                 ? FlaggedTerm{}
@@ -85,9 +90,15 @@ private:
         return source == rank() ? own : scatter_->slot(rank(), source, own);
     }
 
-    /// Where the sums of all ranks meet, which must be contiguous. The terms are spent by then.
-    TensorView all_sums() const { return y_.is_contiguous() ? y_ : buffer(); }
-    TensorView own_sums() const { return is_scattered() ? y_ : all_sums().rows(tokens().block()); }
+    /// Where the sums of all ranks meet, which must be contiguous. The terms are spent by then, but a
+    /// given one must stay as it is.
+    TensorView all_sums() const {
+        if (scratch_) {
+            return scratch_;
+        }
+        return job().y.is_contiguous() ? job().y : buffer();
+    }
+    TensorView own_sums() const { return is_scattered() ? job().y : all_sums().rows(tokens().block()); }
 
     FlaggedSegment segment(std::size_t step) const {
         const Range rows = steps()[step];
@@ -127,12 +138,12 @@ private:
             return;
         }
         std::vector<TensorView> terms;
-        terms.reserve(steps().size() + 2);
+        terms.reserve(steps().size());
         for (int source = 0; source < tokens().group().size(); ++source) {
             terms.push_back(term_of(source));
         }
         scatter_->await_slots();
-        sum_with_addends(std::move(terms), addends_, own_sums(), stream);
+        sum_block(terms, own_sums(), stream);
         scatter_->end();
     }
 
@@ -140,12 +151,12 @@ private:
         sum(stream);
         if (gather_) {
             gather_->end();
-            copy(all_sums(), y_, stream);
+            copy(all_sums(), job().y, stream);
+            apply_norm(job().y, job().norm, stream);
         }
     }
 
-    TensorView y_;
-    LinearEpilogue addends_;  // For this rank's own rows.
+    Tensor scratch_;
     std::unique_ptr<ScatterExchange> scatter_;
     std::unique_ptr<GatherExchange> gather_;
     bool sums_in_launch_;
@@ -155,51 +166,47 @@ private:
 /// One kernel, when the one step is released.
 class SmallReduce final : public Reduce {
 public:
-    template <class Storage>
-    SmallReduce(const Tokens& tokens, Storage buffer, const TensorView& y, const LinearEpilogue& addends,
-                std::shared_ptr<PeerMemory> memory)
-        : Reduce(tokens, std::move(buffer)), y_(y), addends_(addends), memory_(std::move(memory)) {}
+    SmallReduce(const Tokens& tokens, const ReduceJob& job, std::shared_ptr<PeerMemory> memory,
+                Stream& stream)
+        : Reduce(tokens, job, stream), memory_(std::move(memory)) {}
 
 private:
     void send(std::size_t /*step*/, Stream& stream) override {
-        memory_->small_all_reduce(buffer(), addends_.bias.broadcast_to(y_.shape()), addends_.residual, y_,
-                                  stream);
+        const LinearEpilogue& addends = job().addends;
+        memory_->small_all_reduce(buffer(), addends.bias.broadcast_to(job().y.shape()), addends.residual,
+                                  job().y, stream, job().norm.ref());
     }
 
     void collect(Stream& /*stream*/) override {}
 
-    TensorView y_;
-    LinearEpilogue addends_;
     std::shared_ptr<PeerMemory> memory_;
 };
 
 }  // namespace
 
-std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const TensorView& y,
-                                      const LinearEpilogue& addends, const OverlapRequest& request,
-                                      Stream& stream) {
-    Exchanges exchanges{.scatter = open_exchange<ScatterExchange>(tokens, y, request, stream)};
+std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const ReduceJob& job,
+                                      const OverlapRequest& request, Stream& stream) {
+    Exchanges exchanges{.scatter = open_exchange<ScatterExchange>(tokens, job.y, request, stream)};
     if (exchanges.scatter && tokens.spread() == Spread::replicated) {
-        exchanges.gather = open_exchange<GatherExchange>(tokens, y, request, stream);
+        exchanges.gather = open_exchange<GatherExchange>(tokens, job.y, request, stream);
     }
     if (!exchanges.scatter || (tokens.spread() == Spread::replicated && !exchanges.gather)) {
         return nullptr;
     }
-    return std::make_unique<PeerReduce>(tokens, y, addends, request.is_hidden, std::move(exchanges), stream);
+    return std::make_unique<PeerReduce>(tokens, job, request.is_hidden, std::move(exchanges), stream);
 }
 
-std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const TensorView& y,
-                                           const LinearEpilogue& addends, const OverlapRequest& request,
-                                           Stream& stream) {
+std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const ReduceJob& job,
+                                           const OverlapRequest& request, Stream& stream) {
     std::shared_ptr<PeerMemory> memory = PeerMemory::of(tokens.group(), stream);
     if (!try_to_grow(request, [&] { memory->reserve_small(tokens.group(), stream); })) {
         return nullptr;
     }
-    if (addends.residual) {  // It may be y, which the term would overwrite.
-        return std::make_unique<SmallReduce>(tokens, make_terms(tokens, y, stream), y, addends,
-                                             std::move(memory));
+    ReduceJob placed = job;
+    if (!job.term && !job.addends.residual) {  // A residual may be y, which the term would overwrite.
+        placed.term = job.y;
     }
-    return std::make_unique<SmallReduce>(tokens, y, y, addends, std::move(memory));
+    return std::make_unique<SmallReduce>(tokens, placed, std::move(memory), stream);
 }
 
 }  // namespace weft::detail

@@ -7,6 +7,7 @@
 
 #include <weft/pipeline.hpp>
 
+#include "norm/normed_sum.hpp"
 #include "pipeline/strategy.hpp"
 #include "pipeline/tokens.hpp"
 
@@ -17,8 +18,9 @@ class BasicPipeline : public Pipeline {
 public:
     /// One step of all rows, in the caller's own tensor.
     explicit BasicPipeline(const TensorView& buffer) : buffer_(buffer), steps_{{0, buffer.size(0)}} {}
-    /// One step of all rows, in `storage`.
-    explicit BasicPipeline(Tensor storage) : BasicPipeline(static_cast<const TensorView&>(storage)) {
+    /// One step of all rows, in `storage`; or if that is absent, in `borrowed`.
+    explicit BasicPipeline(Tensor storage, const TensorView& borrowed = {})
+        : BasicPipeline(storage ? static_cast<const TensorView&>(storage) : borrowed) {
         storage_ = std::move(storage);
     }
 
@@ -50,9 +52,21 @@ struct Reduction {
     LinearEpilogue epilogue{};  ///< What this rank's producer must add to its term.
 };
 
-/// A pipeline that leaves in y this rank's own rows of the sum of all ranks' buffers, plus the bias and the
-/// residual of `addends`, each counted once. The residual is shaped like y, and may be the same view.
-Reduction reduce_pipeline(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends,
-                          const OverlapRequest& request, Stream& stream);
+/// y = this rank's own rows of the sum of all ranks' terms, plus the bias and the residual of `addends`, each
+/// counted once. The residual is shaped like y, and may be the same view.
+struct ReduceJob {
+    TensorView y{};
+    LinearEpilogue addends{};
+    RowNorm norm{};  ///< Of y, and optional. Its output may be the same view as y or the term.
+    /// This rank's term, if it has a place already. It is only read, but may be the same view as y.
+    TensorView term{};
+};
+
+/// A pipeline whose buffer is this rank's term. A given one is contiguous.
+Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
+                          Stream& stream);
+
+/// Runs a job whose term is given and complete. Any strides will do.
+void reduce_term(const Tokens& tokens, ReduceJob job, Overlap overlap, Stream& stream);
 
 }  // namespace weft::detail

@@ -2,37 +2,53 @@
 
 #include "pipeline/reduce.hpp"
 
-#include <utility>
+#include <array>
+#include <vector>
 
+#include <weft/copy.hpp>
+
+#include "gemm/engine.hpp"
 #include "pipeline/peer_pipelines.hpp"
-#include "sum.hpp"
 
 namespace weft::detail {
 
-Tensor make_terms(const Tokens& tokens, const TensorView& y, Stream& stream) {
-    return {{tokens.total(), y.size(1)}, y.dtype(), stream};
-}
-
-void sum_with_addends(std::vector<TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
-                      Stream& stream) {
-    terms.push_back(addends.bias.broadcast_to(y.shape()));
-    terms.push_back(addends.residual);
-    sum_in_order(terms, y, stream);
+void Reduce::sum_block(std::span<const TensorView> terms, const TensorView& sums, Stream& stream) const {
+    if (is_scattered()) {
+        sum_with_addends(terms, job_.addends, sums, job_.norm, stream);
+    } else {
+        // Each rank norms all rows after the gather, which costs less than to gather the norms as well.
+        const TensorView residual = job_.addends.residual.rows(tokens_.block());
+        sum_with_addends(terms, {.bias = job_.addends.bias, .residual = residual}, sums, {}, stream);
+    }
 }
 
 namespace {
 
-/// One collective straight into y. With a residual it is in place, and a last pass adds `addends`.
+/// At one rank the producer writes y itself, and only the norm is left.
+class LoneNorm final : public Reduce {
+public:
+    using Reduce::Reduce;
+
+private:
+    void send(std::size_t /*step*/, Stream& /*stream*/) override {}
+    void collect(Stream& stream) override { apply_norm(job().y, job().norm, stream); }
+};
+
+/// One collective straight into y. With addends it goes elsewhere, and a last pass adds those.
 class CollectiveReduce final : public Reduce {
 public:
-    template <class Storage>
-    CollectiveReduce(const Tokens& tokens, Storage buffer, const TensorView& y, const LinearEpilogue& addends)
-        : Reduce(tokens, std::move(buffer)), y_(y), addends_(addends) {}
+    CollectiveReduce(const Tokens& tokens, const ReduceJob& job, Stream& stream)
+        : Reduce(tokens, job, stream),
+          adds_late_(job.addends.residual || job.addends.bias),
+          scratch_(adds_late_ && job.term ? Tensor(job.y.shape(), job.y.dtype(), stream) : Tensor()) {}
 
 private:
     TensorView sums() const {
-        if (!addends_.residual) {
-            return y_;
+        if (!adds_late_) {
+            return job().y;
+        }
+        if (scratch_) {
+            return scratch_;
         }
         return is_scattered() ? buffer().rows(tokens().block()) : buffer();
     }
@@ -46,13 +62,15 @@ private:
 
     void collect(Stream& stream) override {
         pending_.wait(stream);
-        if (addends_.residual) {
-            sum_with_addends({sums()}, addends_, y_, stream);
+        if (adds_late_) {
+            sum_with_addends(std::array{sums()}, job().addends, job().y, job().norm, stream);
+        } else {
+            apply_norm(job().y, job().norm, stream);
         }
     }
 
-    TensorView y_;
-    LinearEpilogue addends_;
+    bool adds_late_;
+    Tensor scratch_;
     Pending pending_;
 };
 
@@ -61,11 +79,10 @@ private:
 /// their sums.
 class RingReduce final : public Reduce {
 public:
-    RingReduce(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends, Stream& stream)
-        : Reduce(tokens, make_terms(tokens, y, stream)),
-          y_(y),
-          addends_(addends),
-          inbox_({(tokens.group().size() - 1) * tokens.block().size(), y.size(1)}, y.dtype(), stream) {
+    RingReduce(const Tokens& tokens, const ReduceJob& job, Stream& stream)
+        : Reduce(tokens, job, stream),
+          inbox_({(tokens.group().size() - 1) * tokens.block().size(), job.y.size(1)}, job.y.dtype(),
+                 stream) {
         step_through_ranks(tokens, 1, 1);
     }
 
@@ -90,29 +107,30 @@ private:
                 buffer().rows(steps()[step]), tokens().neighbour(distance), term_of(from), from, stream));
         } else if (!is_scattered()) {
             // Now rather than in collect(), so that the gather runs beside whatever comes between.
-            const Range block = tokens().block();
-            sum({.bias = addends_.bias, .residual = addends_.residual.rows(block)}, y_.rows(block), stream);
+            const TensorView block = job().y.rows(tokens().block());
+            sum(block, stream);
             transfers_.push_back(
-                group.all_gather_async(y_.rows(block), y_, stream, {.partition = tokens().partition()}));
+                group.all_gather_async(block, job().y, stream, {.partition = tokens().partition()}));
         }
     }
 
     void collect(Stream& stream) override {
         if (is_scattered()) {
-            sum(addends_, y_, stream);
+            sum(job().y, stream);
         } else {
             wait_for_transfers(stream);
+            apply_norm(job().y, job().norm, stream);
         }
     }
 
-    void sum(const LinearEpilogue& addends, const TensorView& block, Stream& stream) {
+    void sum(const TensorView& block, Stream& stream) {
         wait_for_transfers(stream);
         std::vector<TensorView> terms;
-        terms.reserve(steps().size() + 2);
+        terms.reserve(steps().size());
         for (int rank = 0; rank < tokens().group().size(); ++rank) {
             terms.push_back(term_of(rank));
         }
-        sum_with_addends(std::move(terms), addends, block, stream);
+        sum_block(terms, block, stream);
     }
 
     void wait_for_transfers(Stream& stream) {
@@ -122,44 +140,64 @@ private:
         transfers_.clear();
     }
 
-    TensorView y_;
-    LinearEpilogue addends_;
     Tensor inbox_;
     std::vector<Pending> transfers_;  // After inbox_, so that they are joined before it is freed.
 };
 
 }  // namespace
 
-Reduction reduce_pipeline(const Tokens& tokens, const TensorView& y, const LinearEpilogue& addends,
-                          const OverlapRequest& request, Stream& stream) {
-    if (tokens.group().size() == 1) {
-        return {.pipeline = std::make_unique<BasicPipeline>(y), .epilogue = addends};
+Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
+                          Stream& stream) {
+    if (job.norm) {
+        Engine::of(stream.device());  // Loads the norm's kernels before any wait is queued.
     }
-    const PipelineKind kind =
-        tokens.spread() == Spread::scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
-    agree_on_pipeline(request, kind, tokens, y, stream);
-    const Strategy strategy = choose_strategy(request, kind, tokens, row_bytes_of(y), stream);
+    if (tokens.group().size() == 1) {
+        const ReduceJob in_y{.y = job.y, .norm = job.norm, .term = job.y};
+        return {.pipeline = job.norm ? std::make_unique<LoneNorm>(tokens, in_y, stream)
+                                     : std::make_unique<BasicPipeline>(job.y),
+                .epilogue = job.addends};
+    }
+    const bool is_scattered = tokens.spread() == Spread::scattered;
+    const PipelineKind kind = is_scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
+    agree_on_pipeline(request, kind, tokens, job.y, stream);
+    const Strategy strategy = choose_strategy(request, kind, tokens, row_bytes_of(job.y), stream);
     if (strategy.overlap == Overlap::peer) {
         const auto make = strategy.is_small_all_reduce ? small_all_reduce : peer_reduce;
-        if (auto pipeline = make(tokens, y, addends, request, stream)) {
+        if (auto pipeline = make(tokens, job, request, stream)) {
             return {.pipeline = std::move(pipeline)};
         }
     }
     if (strategy.overlap != Overlap::off && !strategy.is_small_all_reduce) {
-        return {.pipeline = std::make_unique<RingReduce>(tokens, y, addends, stream)};
+        return {.pipeline = std::make_unique<RingReduce>(tokens, job, stream)};
     }
-    if (addends.residual) {
+    if (job.addends.residual || job.term) {
         // A residual can dwarf the terms, so it stays out of a collective that may round at each hop.
-        return {.pipeline =
-                    std::make_unique<CollectiveReduce>(tokens, make_terms(tokens, y, stream), y, addends)};
+        return {.pipeline = std::make_unique<CollectiveReduce>(tokens, job, stream)};
     }
     // The bias joins the first rank's term, which saves a pass over y.
-    const LinearEpilogue none;
-    return {
-        .pipeline = tokens.spread() == Spread::scattered
-                        ? std::make_unique<CollectiveReduce>(tokens, make_terms(tokens, y, stream), y, none)
-                        : std::make_unique<CollectiveReduce>(tokens, y, y, none),
-        .epilogue = tokens.group().rank() == 0 ? addends : none};
+    const ReduceJob rest{.y = job.y, .norm = job.norm, .term = is_scattered ? TensorView() : job.y};
+    return {.pipeline = std::make_unique<CollectiveReduce>(tokens, rest, stream),
+            .epilogue = tokens.group().rank() == 0 ? job.addends : LinearEpilogue()};
+}
+
+void reduce_term(const Tokens& tokens, ReduceJob job, Overlap overlap, Stream& stream) {
+    if (tokens.group().size() == 1) {
+        sum_with_addends({&job.term, 1}, job.addends, job.y, job.norm, stream);
+        return;
+    }
+    Tensor staged;
+    if (!job.term.is_contiguous()) {
+        staged = Tensor(job.term.shape(), job.term.dtype(), stream);
+        copy(job.term, staged, stream);
+        job.term = static_cast<const TensorView&>(staged);
+    }
+    const auto pipeline = reduce_pipeline(tokens, job, hidden_if(true, overlap), stream).pipeline;
+    pipeline->start(stream);
+    for (std::size_t step = 0; step < pipeline->steps().size(); ++step) {
+        pipeline->acquire(step, stream);
+        pipeline->release(step, stream);
+    }
+    pipeline->finish(stream);
 }
 
 }  // namespace weft::detail

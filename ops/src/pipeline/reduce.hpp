@@ -2,26 +2,22 @@
 
 // What the reductions of all strategies share.
 
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "pipeline/pipelines.hpp"
 
 namespace weft::detail {
 
-/// A buffer for this rank's term of all rows.
-Tensor make_terms(const Tokens& tokens, const TensorView& y, Stream& stream);
-
-/// y = the terms in order, then the bias, then the residual.
-void sum_with_addends(std::vector<TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
-                      Stream& stream);
-
 /// Sends each step's rows off as it is released. Steps out of order would mix up the ranks' rows.
 class Reduce : public BasicPipeline {
 public:
-    /// The buffer is a TensorView to borrow or a Tensor to own.
-    template <class Storage>
-    Reduce(Tokens tokens, Storage buffer) : BasicPipeline(std::move(buffer)), tokens_(std::move(tokens)) {}
+    /// The buffer is the job's term, if it has one.
+    Reduce(const Tokens& tokens, const ReduceJob& job, Stream& stream)
+        : BasicPipeline(job.term ? Tensor() : Tensor({tokens.total(), job.y.size(1)}, job.y.dtype(), stream),
+                        job.term),
+          tokens_(tokens),
+          job_(job) {}
 
     void release(std::size_t step, Stream& stream) final {
         check().that(step == released_ && step < steps().size(),
@@ -47,6 +43,10 @@ protected:
 
     const Tokens& tokens() const { return tokens_; }
     bool is_scattered() const { return tokens_.spread() == Spread::scattered; }
+    const ReduceJob& job() const { return job_; }
+
+    /// Sums the ranks' terms of this rank's block. Scattered, that is the whole job, norm and all.
+    void sum_block(std::span<const TensorView> terms, const TensorView& sums, Stream& stream) const;
 
 private:
     virtual void send(std::size_t step, Stream& stream) = 0;
@@ -55,6 +55,7 @@ private:
     Check check() const { return {"reduce pipeline", tokens_.group().device()}; }
 
     Tokens tokens_;
+    ReduceJob job_;
     std::size_t released_ = 0;
     bool finished_ = false;
 };

@@ -6,6 +6,7 @@
 #include <weft/vocabulary.hpp>
 
 #include "layers/layer_state.hpp"
+#include "norm/calls.hpp"
 #include "pipeline/pipelines.hpp"
 #include "vocabulary/operands.hpp"
 
@@ -49,10 +50,12 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
     operands.parameter("weight", weight, {own.size(), features});
     operands.output("y", y, tokens.own_shape(features));
     check.apart("ids", ids, "y", y);
+    check_fused_norm(operands, group, y, options, stream);
+    const ReduceJob job{.y = y.as_matrix(), .norm = fused_norm(options)};
+    check.apart("ids", ids, "normed", job.norm.normed);
 
     const TokenIds lookups = token_ids(group, vocabulary, flat_ids, stream);
-    const auto sum =
-        reduce_pipeline(tokens, y.as_matrix(), {}, hidden_if(true, options.overlap), stream).pipeline;
+    const auto sum = reduce_pipeline(tokens, job, hidden_if(true, options.overlap), stream).pipeline;
     sum->start(stream);
     for (std::size_t step = 0; step < sum->steps().size(); ++step) {
         const Range rows = sum->steps()[step];
@@ -63,7 +66,7 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
         sum->release(step, stream);
     }
     sum->finish(stream);
-    return save(embedding_kind, tokens, ids, options);
+    return with_fused_norm(save(embedding_kind, tokens, ids, options), y, options);
 }
 
 void embedding_backward(Saved&& saved, const Partition& vocabulary, const TensorView& dy,

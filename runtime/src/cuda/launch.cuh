@@ -24,8 +24,8 @@ __device__ __forceinline__ void await_previous_kernel() {
 /// Launches a kernel that calls await_previous_kernel(). If it was built with that wait, its launch overlaps
 /// the end of the previous one.
 template <class... Parameters, class... Arguments>
-cudaError_t launch_early(dim3 grid, dim3 block, cudaStream_t stream, void (*kernel)(Parameters...),
-                         Arguments&&... arguments) {
+cudaError_t launch_early_sharing(dim3 grid, dim3 block, std::size_t shared_bytes, cudaStream_t stream,
+                                 void (*kernel)(Parameters...), Arguments&&... arguments) {
     cudaFuncAttributes built{};
     if (const cudaError_t status = cudaFuncGetAttributes(&built, kernel); status != cudaSuccess) {
         return status;
@@ -33,8 +33,16 @@ cudaError_t launch_early(dim3 grid, dim3 block, cudaStream_t stream, void (*kern
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, block, 0, stream, &early, built.ptxVersion >= 90 ? 1U : 0U};
+    const cudaLaunchConfig_t config{grid,   block,  shared_bytes,
+                                    stream, &early, built.ptxVersion >= 90 ? 1U : 0U};
     return cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...);
+}
+
+/// The same without dynamic shared memory.
+template <class... Parameters, class... Arguments>
+cudaError_t launch_early(dim3 grid, dim3 block, cudaStream_t stream, void (*kernel)(Parameters...),
+                         Arguments&&... arguments) {
+    return launch_early_sharing(grid, block, 0, stream, kernel, std::forward<Arguments>(arguments)...);
 }
 
 /// A thread for each of `count` items; past the largest grid, threads take several.

@@ -156,6 +156,20 @@ __device__ __forceinline__ void store_packet(const MatrixRef& matrix, PacketPosi
     });
 }
 
+/// Stands in for PackedAccess with any type, strides and width.
+struct AnyAccess {
+    using Raw = Packet;
+
+    static __device__ __forceinline__ Raw load(const MatrixRef& matrix, PacketPosition at) {
+        return load_packet(matrix, at);
+    }
+    static __device__ __forceinline__ Packet widen(const Raw& raw) { return raw; }
+    static __device__ __forceinline__ void store(const MatrixRef& matrix, PacketPosition at,
+                                                 const Packet& values) {
+        store_packet(matrix, at, values);
+    }
+};
+
 __device__ __forceinline__ void add_to(Packet& sum, const Packet& term) {
 #pragma unroll
     for (int i = 0; i < packet_size; ++i) {

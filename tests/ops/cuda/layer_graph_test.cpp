@@ -1,5 +1,6 @@
 #include "ops/domino_trial.hpp"
 #include "ops/layer_trial.hpp"
+#include "ops/norm_trial.hpp"
 #include "support/catch.hpp"
 #include "support/cuda/graph.hpp"
 #include "support/environment.hpp"
@@ -84,6 +85,26 @@ TEST_CASE("a captured step over peer memory replays on new inputs", "[layers][pe
                    .sequence_parallel = GENERATE(true, false),
                    .overlap = Overlap::peer,
                    .path = GemmPath::hopper});
+}
+
+TEST_CASE("a captured step with a fused norm replays on new inputs", "[norm][gpu]") {
+    Stream stream = device().make_stream();
+    NormTrial trial({.source = NormSource::mlp,
+                     .kind = NormKind::layer,
+                     .sequence_parallel = GENERATE(true, false),
+                     .overlap = GENERATE(Overlap::off, Overlap::peer),
+                     .accumulate = true},
+                    stream);
+    trial.refill(1);
+    trial.step();  // Chooses the plans and connects the ranks.
+    stream.synchronize();
+
+    const Graph graph(stream, [&] { trial.step(); });
+    for (std::uint64_t seed = 2; seed < 5; ++seed) {
+        trial.refill(seed);
+        graph.replay();
+        trial.check();
+    }
 }
 
 }  // namespace

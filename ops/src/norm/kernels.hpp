@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+
+#include <weft/stream.hpp>
+
+#include "row_norm.hpp"
+
+namespace weft::detail {
+
+/// The terms of a NormedSum: at least one.
+struct NormTerms {
+    static constexpr int most = 16;
+    static constexpr int loads_in_flight = 2;
+
+    WEFT_HOST_DEVICE const MatrixRef& operator[](int index) const { return matrices[index]; }
+
+    std::array<MatrixRef, most> matrices;
+    int count = 0;
+};
+
+/// d_x = the gradient through the norm of x, plus the residual gradient. All four have one type, and d_x may
+/// be the same view as either of the other gradients.
+struct NormBackward {
+    MatrixRef x;
+    MatrixRef d_normed;
+    MatrixRef residual_gradient;  ///< Optional.
+    MatrixRef d_x;                ///< Optional.
+    NormRef norm;                 ///< Without its bias and its output.
+    std::int64_t rows = 0;
+    std::int64_t columns = 0;
+};
+
+/// What norms need of a back end. Matrices have elements. The order of each sum depends on the shape and the
+/// type alone.
+class NormKernels {
+public:
+    NormKernels() = default;
+    NormKernels(const NormKernels&) = delete;
+    NormKernels& operator=(const NormKernels&) = delete;
+    virtual ~NormKernels() = default;
+
+    virtual void forward(const NormTerms& terms, const NormedSum& job, Stream& stream) const = 0;
+    /// `gradients` is contiguous f32 [0, 1 or 2, columns], and gets that of the weight, then that of the
+    /// bias.
+    virtual void backward(const NormBackward& job, const TensorView& gradients, Stream& stream) const = 0;
+};
+
+const NormKernels& cpu_norm_kernels();
+const NormKernels& cuda_norm_kernels();
+void load_norm_kernels(const Device& device);
+
+}  // namespace weft::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include <weft/gemm.hpp>
+
+namespace weft::detail {
+
+struct NormRef;
+
+/// A validated norm of the rows of a matrix. False if there is none.
+struct RowNorm {
+    explicit operator bool() const { return static_cast<bool>(weight); }
+    NormRef ref() const;
+
+    TensorView weight{};
+    TensorView bias{};
+    TensorView normed{};  ///< A matrix.
+    float epsilon = 0;
+    bool centers = false;
+};
+
+/// y = the terms in order, then the bias, then the residual, in fp32 and rounded once. If there is a norm,
+/// the same kernel writes that of y, and y may then be absent unless there are several terms. All are
+/// matrices of one type but the bias, and an output may be the same view as any other.
+void sum_with_addends(std::span<const TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
+                      const RowNorm& norm, Stream& stream);
+
+/// Writes the norm of y, if there is one.
+void apply_norm(const TensorView& y, const RowNorm& norm, Stream& stream);
+
+}  // namespace weft::detail

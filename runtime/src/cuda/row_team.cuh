@@ -1,0 +1,273 @@
+#pragma once
+
+// How a block's threads share out rows, and add along them.
+//
+// A row is cut into chunks of 32 packets, which the warps of its team take in turn. A sum along it runs
+// through each packet, then over each chunk as a tree, then through every 32nd chunk, and over those 32 sums
+// as a tree. That order depends on the width alone, so ranks get the same bits whatever their kernels.
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <type_traits>
+
+#include "cuda/packet.cuh"
+
+namespace weft::detail {
+
+constexpr int chunk_packets = 32;
+constexpr int chunk_columns = chunk_packets * packet_size;
+constexpr int most_row_warps = 16;
+constexpr int most_row_threads = most_row_warps * chunk_packets;
+/// What a thread keeps in registers of each matrix.
+constexpr int held_bytes = 64;
+
+/// Stands for the element type of rows that are not held in registers, but read again at each pass. They may
+/// have any type, strides and width.
+struct Streamed {};
+
+inline std::int64_t columns_held_by_warp(DType dtype) {
+    return chunk_packets * held_bytes / size_of(dtype);
+}
+
+/// The warps of a team: enough to hold a row, and more while an SM's few rows leave some idle.
+inline int row_warps(std::int64_t columns, DType dtype, std::int64_t rows_per_sm = most_row_warps) {
+    int warps = 1;
+    while (warps < most_row_warps &&
+           (warps * columns_held_by_warp(dtype) < columns ||
+            (warps * chunk_columns < columns && 2 * warps * rows_per_sm <= most_row_warps))) {
+        warps *= 2;
+    }
+    return warps;
+}
+
+/// Whether all that are present have aligned rows.
+inline bool are_aligned(std::initializer_list<MatrixRef> matrices) {
+    bool aligned = true;
+    for (const MatrixRef& matrix : matrices) {
+        aligned = aligned && (!matrix || matrix.aligned_rows);
+    }
+    return aligned;
+}
+
+/// Calls `visitor(T{})` with the element type if a team can hold such rows, and otherwise with Streamed.
+template <class Visitor>
+auto visit_row_type(DType dtype, std::int64_t columns, bool aligned, const Visitor& visitor) {
+    if (!aligned || columns % packet_size != 0 || columns > most_row_warps * columns_held_by_warp(dtype)) {
+        return visitor(Streamed{});
+    }
+    return dtype == DType::bf16 ? visitor(BFloat16{})
+                                : (dtype == DType::f16 ? visitor(Float16{}) : visitor(float{}));
+}
+
+/// Reaches packets of matrices of T, and of vectors that may instead be f32.
+template <class T>
+struct RowAccess : PackedAccess<T> {
+    static __device__ __forceinline__ Packet read_vector(const MatrixRef& vector, PacketPosition at) {
+        if (!is_half<T> || vector.dtype == DType::f32) {
+            return read_floats(static_cast<const float*>(vector.data) + at.column);
+        }
+        return PackedAccess<T>::widen(PackedAccess<T>::load(vector, {0, at.column, packet_size}));
+    }
+};
+
+template <>
+struct RowAccess<Streamed> : AnyAccess {
+    static __device__ __forceinline__ Packet read_vector(const MatrixRef& vector, PacketPosition at) {
+        return load_packet(vector, at);
+    }
+};
+
+/// Shared memory for a block's sums. They alternate between two halves, so each takes one barrier.
+struct RowSumSlots {
+    static constexpr int most_sums = 3;
+    float sums[2][most_row_warps / 2][most_sums][chunk_packets];
+};
+
+/// One thread of a team. A block has whole teams of `warps` warps, a power of two.
+template <class T>
+class RowTeam {
+public:
+    static constexpr bool holds_rows = !std::is_same_v<T, Streamed>;
+    /// Packets per thread.
+    static constexpr int held = holds_rows ? held_bytes / packet_size / sizeof(T) : 0;
+
+    __device__ RowTeam(std::int64_t columns, int warps, RowSumSlots& slots)
+        : slots_(slots),
+          columns_(static_cast<Column>(columns)),
+          warps_(warps),
+          team_(in_teams(threadIdx.x, warps)),
+          teams_(in_teams(blockDim.x, warps)),
+          warp_(static_cast<int>(threadIdx.x / chunk_packets) & (warps - 1)),
+          width_(columns_) {}
+
+    __device__ int place_in_block() const { return team_; }
+    /// The first row of the block's first team.
+    __device__ std::int64_t first_row() const { return std::int64_t{blockIdx.x} * teams_; }
+
+    /// Calls visit() for each of the team's rows. Past the last one it goes on with empty rows, for the sake
+    /// of the other teams' barriers.
+    template <class Visit>
+    __device__ __forceinline__ void for_each_row(std::int64_t rows, const Visit& visit) {
+        for (row_ = first_row() + team_; row_ - team_ < rows; row_ += gridDim.x * teams_) {
+            width_ = row_ < rows ? columns_ : 0;
+            visit();
+        }
+        width_ = columns_;
+    }
+
+    /// Calls visit(k, position) for this thread's k-th packet of the row.
+    template <class Visit>
+    __device__ __forceinline__ void for_each_packet(const Visit& visit) const {
+        for_each_chunk([&](int k, Column column) {
+            if (column < width_) {
+                visit(k, position(column));
+            }
+        });
+    }
+
+    /// The means along the row of N values, whose sums over a packet are packet_sums(k, position).
+    template <int N, class PacketSums>
+    __device__ __forceinline__ std::array<float, N> means(const PacketSums& packet_sums) {
+        static_assert(N <= RowSumSlots::most_sums);
+        std::array<float, N> sums{};  // Of the chunks whose numbers equal this lane's, modulo 32.
+        for_each_chunk([&](int k, Column column) {
+            const auto own = column < width_ ? packet_sums(k, position(column)) : std::array<float, N>{};
+            const bool is_own_chunk = (column / chunk_columns & (chunk_packets - 1)) == lane();
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                const float chunk_sum = sum_over_lanes(own[i]);
+                sums[i] += is_own_chunk ? chunk_sum : 0.0F;
+            }
+        });
+        if (warps_ > 1) {
+            share<N>(sums);
+        }
+#pragma unroll
+        for (float& sum : sums) {
+            sum = sum_over_lanes(sum) / static_cast<float>(columns_);
+        }
+        return sums;
+    }
+
+private:
+    using Column = std::conditional_t<holds_rows, int, std::int64_t>;
+
+    static __device__ int in_teams(unsigned threads, int warps) {
+        return static_cast<int>(threads / chunk_packets) >> (__ffs(warps) - 1);
+    }
+    static __device__ int lane() { return static_cast<int>(threadIdx.x % chunk_packets); }
+
+    static __device__ __forceinline__ float sum_over_lanes(float value) {
+#pragma unroll
+        for (int distance = 1; distance < chunk_packets; distance *= 2) {
+            value = __fadd_rn(value, __shfl_xor_sync(0xffffffffU, value, distance));
+        }
+        return value;
+    }
+
+    __device__ __forceinline__ PacketPosition position(Column column) const {
+        return holds_rows ? PacketPosition{row_, column, packet_size}
+                          : PacketGrid{0, width_}.at(row_, column);
+    }
+
+    /// With whole warps, so the lane's column may be past the end.
+    template <class Visit>
+    __device__ __forceinline__ void for_each_chunk(const Visit& visit) const {
+        const auto start = [&](int k) { return (Column{k} * warps_ + warp_) * chunk_columns; };
+        if constexpr (holds_rows) {
+#pragma unroll
+            for (int k = 0; k < held; ++k) {
+                visit(k, start(k) + lane() * packet_size);
+            }
+        } else {
+#pragma unroll 1
+            for (int k = 0; start(k) < width_; ++k) {
+                visit(k, start(k) + lane() * packet_size);
+            }
+        }
+    }
+
+    /// Gives each lane the sums of the one warp that has them.
+    template <int N>
+    __device__ __forceinline__ void share(std::array<float, N>& sums) {
+        auto& slots = slots_.sums[half_][team_];
+        half_ ^= 1;
+        if ((lane() & (warps_ - 1)) == warp_) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                slots[i][lane()] = sums[i];
+            }
+        }
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            sums[i] = slots[i][lane()];
+        }
+    }
+
+    RowSumSlots& slots_;
+    Column columns_;
+    int warps_;
+    int team_;
+    int teams_;
+    int warp_;
+    Column width_;  // Of the present row.
+    int half_ = 0;
+    std::int64_t row_ = 0;
+};
+
+/// A thread's packets of the team's present row of a matrix, which may be absent.
+template <class T>
+class TeamRow {
+public:
+    /// Starts all the loads.
+    __device__ __forceinline__ TeamRow(const RowTeam<T>& team, const MatrixRef& matrix) {
+        if (matrix) {
+            team.for_each_packet([&](int k, PacketPosition at) { packets_[k] = Access::load(matrix, at); });
+        }
+    }
+
+    __device__ __forceinline__ Packet get(int k, PacketPosition /*at*/) const {
+        return Access::widen(packets_[k]);
+    }
+
+    /// Takes the rounded values(k, position), which may read the old ones, and writes them to `copy` if that
+    /// is present. It may write them to `scratch` otherwise.
+    template <class Values>
+    __device__ __forceinline__ void replace(const RowTeam<T>& team, const Values& values,
+                                            const MatrixRef& copy, const MatrixRef& /*scratch*/) {
+        team.for_each_packet([&](int k, PacketPosition at) { packets_[k] = Access::narrow(values(k, at)); });
+        if (copy) {
+            team.for_each_packet([&](int k, PacketPosition at) { *Access::address(copy, at) = packets_[k]; });
+        }
+    }
+
+private:
+    using Access = RowAccess<T>;
+
+    std::array<typename Access::Raw, RowTeam<T>::held> packets_{};
+};
+
+template <>
+class TeamRow<Streamed> {
+public:
+    __device__ TeamRow(const RowTeam<Streamed>& /*team*/, const MatrixRef& matrix) : matrix_(matrix) {}
+
+    __device__ __forceinline__ Packet get(int /*k*/, PacketPosition at) const {
+        return load_packet(matrix_, at);
+    }
+
+    template <class Values>
+    __device__ __forceinline__ void replace(const RowTeam<Streamed>& team, const Values& values,
+                                            const MatrixRef& copy, const MatrixRef& scratch) {
+        const MatrixRef home = copy ? copy : scratch;
+        team.for_each_packet([&](int k, PacketPosition at) { store_packet(home, at, values(k, at)); });
+        matrix_ = home;
+    }
+
+private:
+    MatrixRef matrix_;
+};
+
+}  // namespace weft::detail
