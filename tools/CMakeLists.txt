@@ -6,7 +6,7 @@ weft_set_build_options(weft_tools_common)
 target_include_directories(weft_tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(weft_tools_common PUBLIC weft::weft fmt::fmt PRIVATE CLI11::CLI11 MPI::MPI_CXX)
 
-foreach(tool run bench)
+foreach(tool run bench examples)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${tool}/CMakeLists.txt)
     add_subdirectory(${tool})
   endif()

@@ -77,7 +77,7 @@ class Launcher:
         before = self.contents()
         job = self.start(command, prepare)
         assert job.returncode == 2, job.stderr
-        messages = [line for line in job.stderr.splitlines() if line.startswith("weft-run:")]
+        messages = [line for line in job.stderr.splitlines() if line.startswith(f"{self.program.name}:")]
         assert len(messages) == 1, job.stderr
         assert "MPI_ABORT" not in job.stderr
         assert self.contents() == before

@@ -8,6 +8,7 @@ usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE.
 Stages (all by default):
   tests      weft-tests at each world size
   tools      the quick end-to-end tests of the tools
+  llama      the example against transformers, on a generated model; needs transformers
   sanitizer  the small GEMM and norm tests under compute-sanitizer's memcheck
   bench      weft-bench mlp, domino, gemm, tiled, norm and clustering
   pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
@@ -21,13 +22,13 @@ while (($# > 0)); do
         --no-build) should_build=false ;;
         --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
         --results) results=${2:?$usage} && shift ;;
-        tests | tools | sanitizer | bench | pytorch) stages+=("$1") ;;
+        tests | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
         -h | --help) echo "$usage" && exit 0 ;;
         *) die "unknown argument '$1'"$'\n'"$usage" ;;
     esac
     shift
 done
-((${#stages[@]} > 0)) || stages=(tests tools sanitizer bench pytorch)
+((${#stages[@]} > 0)) || stages=(tests tools llama sanitizer bench pytorch)
 
 bin=$build_dir/bin
 failures=()
@@ -47,6 +48,11 @@ stage_tests() {
 stage_tools() {
     use_python tests/tools/requirements.txt ml_dtypes numpy pytest safetensors
     attempt "the tools" timeout 900 "$python" -m pytest tests/tools --build-dir="$build_dir" --device=cuda -m quick
+}
+
+stage_llama() {
+    attempt "the Llama example" timeout 900 python3 tools/scripts/check_llama_against_transformers.py \
+        --build-dir "$build_dir" --device cuda
 }
 
 stage_sanitizer() {

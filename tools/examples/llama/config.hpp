@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include <weft/checkpoint.hpp>
+
+namespace llama {
+
+/// A model folder, and what its config.json says of all but the MLPs, which the Checkpoint describes.
+struct Config {
+    weft::Checkpoint checkpoint;
+    std::int64_t vocabulary_size = 0;
+    std::int64_t width = 0;
+    std::int64_t layers = 0;
+    std::int64_t query_heads = 0;
+    std::int64_t kv_heads = 0;
+    std::int64_t head_size = 0;
+    float norm_epsilon = 0;
+    bool qkv_bias = false;
+    bool output_bias = false;
+    bool is_tied = false;              ///< Whether the head uses the embedding's table.
+    std::vector<float> frequencies{};  ///< The rotary angle per position, for each pair of a head's features.
+};
+
+/// Throws weft::FileError, naming the setting, for a model that the example would compute wrongly.
+Config read_config(const std::filesystem::path& folder, bool for_training);
+
+}  // namespace llama

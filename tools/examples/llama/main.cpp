@@ -1,0 +1,140 @@
+// weft-llama: a Llama-family model on Weft. docs/llama.md describes it. Only this file uses the tools' own
+// helpers, for the command line and the exit status.
+
+#include <charconv>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+
+#include <fmt/format.h>
+
+#include <weft/error.hpp>
+
+#include "common/tool.hpp"
+#include "decode.hpp"
+#include "train.hpp"
+
+namespace llama {
+namespace {
+
+using weft::tools::Flags;
+
+struct Request {
+    bool trains = false;
+    std::string model{};
+    std::string ids_file{};
+    weft::DType dtype = weft::DType::bf16;
+    DecodeOptions decoding{};
+    TrainOptions training{};
+};
+
+void declare(Flags& flags, Request& request) {
+    TrainOptions& training = request.training;
+    flags.choice("command", request.trains, weft::tools::Choices<bool>{{"decode", false}, {"train", true}},
+                 "What to do");
+    flags.text("model", request.model, "FOLDER", "A Hugging Face model folder");
+    flags.text("ids", request.ids_file, "FILE",
+               "Token ids between spaces: the prompt, or the text to train on");
+    flags.choice("--dtype", request.dtype, weft::tools::named({weft::DType::bf16, weft::DType::f32}),
+                 "The type to compute in (default: bf16)");
+    flags.integer("--tokens", request.decoding.tokens, "decode: how many to add (default: 32)", 1);
+    flags.text("--logits", request.decoding.logits_file, "FILE",
+               "decode: also write the logits, as safetensors");
+    flags.integer("--data-parallel", training.data_parallel, "train: copies of the model (default: 1)", 1);
+    flags.integer("--steps", training.last_step, "train: the step to stop after (default: 20)");
+    flags.integer("--batch", training.batch, "train: sequences in a step (default: 8)", 1);
+    flags.integer("--micro-batch", training.micro_batch, "train: sequences at once in each copy (default: 2)",
+                  1);
+    flags.integer("--sequence", training.sequence, "train: tokens in a sequence (default: 64)", 1);
+    flags.positive("--learning-rate", training.optimizer.learning_rate, "train: AdamW's (default: 1e-4)");
+    flags.positive("--clip", training.optimizer.largest_norm,
+                   "train: the gradient's largest norm (default: 1)");
+    flags.text("--resume", training.resume_file, "FILE", "train: go on from what --save wrote");
+    flags.text("--save", training.save_file, "FILE", "train: write the weights and the optimiser's state");
+}
+
+void validate(const Flags& flags, const Request& request) {
+    for (const std::string& flag : flags.given()) {
+        const bool is_shared = !flag.starts_with("--") || flag == "--dtype" || flag == "--device";
+        const bool is_for_decoding = flag == "--tokens" || flag == "--logits";
+        if (!is_shared && is_for_decoding == request.trains) {
+            throw weft::InvalidArgument(
+                fmt::format("{} does not apply to {}", flag, request.trains ? "train" : "decode"));
+        }
+    }
+    constexpr std::int64_t most = std::numeric_limits<std::int32_t>::max();
+    const TrainOptions& training = request.training;
+    if (request.decoding.tokens > most || training.last_step > most ||
+        training.batch > most / training.sequence) {
+        throw weft::InvalidArgument(
+            fmt::format("--tokens, --steps, and --batch times --sequence are at most {}", most));
+    }
+}
+
+std::vector<std::int64_t> read_ids(const std::string& path, std::int64_t vocabulary_size) {
+    std::ifstream file(path);
+    std::vector<std::int64_t> ids;
+    for (std::string word; file >> word;) {
+        std::int64_t id = -1;
+        const char* end = word.data() + word.size();
+        if (std::from_chars(word.data(), end, id).ptr != end || id < 0 || id >= vocabulary_size) {
+            throw weft::FileError(fmt::format("{}: word {} is '{:.40}', but the model's ids are 0 to {}",
+                                              path, ids.size() + 1, word, vocabulary_size - 1));
+        }
+        ids.push_back(id);
+    }
+    if (!file.eof() || ids.empty()) {
+        throw weft::FileError(path + (file.eof() ? ": it holds no ids" : ": cannot read it"));
+    }
+    return ids;
+}
+
+/// Finds a mistyped path before the work rather than after it.
+void check_folder_of(const std::filesystem::path& output) {
+    std::error_code error;
+    if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), error)) {
+        throw weft::FileError(output.string() + ": cannot write: its folder does not exist");
+    }
+}
+
+int run(const weft::tools::Job& job, const Request& request) {
+    if (job.world().size() % request.training.data_parallel != 0) {
+        throw weft::InvalidArgument(fmt::format("--data-parallel is {}, but must divide the {} ranks",
+                                                request.training.data_parallel, job.world().size()));
+    }
+    const Config config = read_config(request.model, request.trains);
+    const std::vector<std::int64_t> ids = read_ids(request.ids_file, config.vocabulary_size);
+    if (job.is_root()) {
+        check_folder_of(request.trains ? request.training.save_file : request.decoding.logits_file);
+    }
+    job.rendezvous();
+
+    if (request.trains) {
+        train(job.world(), config, request.dtype, ids, request.training, [&](const StepResult& result) {
+            if (job.is_root()) {
+                fmt::print("step {} loss {:.6f} gradient-norm {:.6f}\n", result.step, result.loss,
+                           result.gradient_norm);
+                std::fflush(stdout);
+            }
+        });
+    } else if (const auto added = decode(job.world(), config, request.dtype, ids, request.decoding);
+               job.is_root()) {
+        fmt::print("{}\n", fmt::join(added, " "));
+    }
+    return weft::tools::exit_success;
+}
+
+}  // namespace
+}  // namespace llama
+
+int main(int argc, char** argv) {
+    llama::Request request;
+    return weft::tools::run_tool(
+        argc, argv,
+        {.name = "weft-llama",
+         .description = "Decodes greedily with a Llama-family model, or trains it",
+         .declare = [&](weft::tools::Flags& flags) { llama::declare(flags, request); },
+         .validate = [&](const weft::tools::Flags& flags) { llama::validate(flags, request); },
+         .run = [&](const weft::tools::Job& job) { return llama::run(job, request); }});
+}

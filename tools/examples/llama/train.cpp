@@ -1,0 +1,161 @@
+#include "train.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <numeric>
+
+#include <weft/copy.hpp>
+#include <weft/error.hpp>
+#include <weft/fill.hpp>
+#include <weft/objects.hpp>
+
+#include "model.hpp"
+
+namespace llama {
+namespace {
+
+using weft::DType;
+using weft::Tensor;
+using weft::TensorView;
+
+class Trainer {
+public:
+    /// Neighbouring ranks, whose links are the fastest, share one copy of the model.
+    Trainer(const weft::Group& world, const Config& config, DType dtype, const TrainOptions& options)
+        : options_(options),
+          world_(world),
+          tensor_group_(world.split(world.rank() / (world.size() / options.data_parallel))),
+          data_group_(world.split(tensor_group_.rank())),
+          stream_(world.device().make_stream()),
+          model_(tensor_group_, config, dtype, stream_),
+          state_{make_buffer(DType::f32), make_buffer(DType::f32), make_buffer(DType::f32)},
+          gradients_(make_buffer(DType::f32)),
+          rounded_weights_(dtype == DType::f32 ? Tensor() : make_buffer(dtype)) {
+        model_.bind(working_weights(), gradients_);
+    }
+
+    /// Loads the weights, or all the state of an earlier run. Returns the number of steps that are done.
+    std::int64_t load(const Config& config) {
+        if (options_.resume_file.empty()) {
+            weft::load_sharded(model_.layout().tensors_in(state_.weights), config.checkpoint.tensors(),
+                               stream_);
+            return 0;
+        }
+        const weft::SafetensorsReader file(options_.resume_file);
+        const std::string text = file.metadata().contains("step") ? file.metadata().at("step") : "";
+        std::int64_t step = -1;
+        const char* end = text.data() + text.size();
+        if (std::from_chars(text.data(), end, step).ptr != end || step < 0) {
+            throw weft::FileError(options_.resume_file + ": it names no 'step', so --save did not write it");
+        }
+        weft::load_sharded(saved_tensors(), file, stream_);
+        return step;
+    }
+
+    /// One copy of the model supplies the tensors, but all ranks learn how the save went.
+    void save(std::int64_t step) {
+        const auto tensors = data_group_.rank() == 0 ? saved_tensors() : std::vector<weft::ShardedTensor>();
+        weft::save_sharded(world_, tensors, options_.save_file, stream_,
+                           {.metadata = {{"format", "pt"}, {"step", std::to_string(step)}}});
+    }
+
+    StepResult run_step(std::int64_t step, const std::vector<std::int64_t>& text) {
+        const weft::Range sequences =
+            weft::Partition::balanced(options_.batch, data_group_.size()).range(data_group_.rank());
+        const std::int64_t tokens = sequences.size() * options_.sequence;
+        const std::int64_t first = ((step - 1) * options_.batch + sequences.begin) * options_.sequence;
+        const Tensor window = upload(text, {first, first + tokens + 1});
+        const Tensor losses({tokens}, DType::f32, stream_);
+
+        weft::copy(state_.weights, working_weights(), stream_);
+        accumulate_gradients(window.rows({0, tokens}), window.rows({1, tokens + 1}), losses);
+        data_group_.all_reduce(gradients_, gradients_, stream_);
+        const Tensor squared_norm = sum_of_squares(gradients_.rows(model_.layout().originals()), stream_);
+        tensor_group_.all_reduce(squared_norm, squared_norm, stream_);
+        adamw_step(state_, gradients_, squared_norm, step, stream_, options_.optimizer);
+
+        const double own_loss = total_of(weft::to_vector<double>(losses, stream_));
+        return {.step = step,
+                .loss = total_of(weft::all_gather_objects(data_group_, own_loss)) * share_of_a_token(),
+                .gradient_norm = std::sqrt(weft::to_vector<double>(squared_norm, stream_).front())};
+    }
+
+private:
+    static double total_of(const std::vector<double>& values) {
+        return std::accumulate(values.begin(), values.end(), 0.0);
+    }
+
+    Tensor make_buffer(DType dtype) { return model_.layout().make_buffer(dtype, stream_); }
+    TensorView working_weights() const { return rounded_weights_ ? rounded_weights_ : state_.weights; }
+    double share_of_a_token() const { return 1 / static_cast<double>(options_.batch * options_.sequence); }
+
+    std::vector<weft::ShardedTensor> saved_tensors() const {
+        std::vector<weft::ShardedTensor> tensors = model_.layout().tensors_in(state_.weights);
+        for (const auto& moments : {model_.layout().tensors_in(state_.first_moments, "first_moment."),
+                                    model_.layout().tensors_in(state_.second_moments, "second_moment.")}) {
+            tensors.insert(tensors.end(), moments.begin(), moments.end());
+        }
+        return tensors;
+    }
+
+    Tensor upload(const std::vector<std::int64_t>& text, weft::Range places) {
+        std::vector<std::int64_t> ids;
+        for (std::int64_t place = places.begin; place < places.end; ++place) {
+            ids.push_back(text[static_cast<std::size_t>(place) % text.size()]);
+        }
+        Tensor window({places.size()}, DType::i64, stream_);
+        weft::copy_from_host(weft::host_view(ids.data(), window.shape()), window, stream_);
+        return window;
+    }
+
+    /// Leaves in gradients_ what these tokens add to the gradient of the batch's mean loss.
+    void accumulate_gradients(const TensorView& ids, const TensorView& targets, const TensorView& losses) {
+        const Tensor d_loss({1}, DType::f32, stream_);
+        weft::fill(d_loss, share_of_a_token(), stream_);
+        weft::fill(gradients_, 0, stream_);
+        const std::int64_t at_once = std::min(options_.micro_batch, options_.batch) * options_.sequence;
+        for (std::int64_t begin = 0; begin < ids.size(0); begin += at_once) {
+            const weft::Range part{begin, std::min(begin + at_once, ids.size(0))};
+            Trace trace = model_.forward(ids.rows(part), options_.sequence, stream_);
+            weft::Saved loss = weft::cross_entropy_forward(tensor_group_, model_.vocabulary(), trace.logits,
+                                                           targets.rows(part), losses.rows(part), stream_);
+            weft::cross_entropy_backward(std::move(loss), d_loss, trace.logits, stream_);
+            model_.backward(trace, trace.logits, stream_);
+        }
+    }
+
+    TrainOptions options_;
+    weft::Group world_;
+    weft::Group tensor_group_;
+    weft::Group data_group_;
+    weft::Stream stream_;
+    Model model_;
+    AdamWState state_;
+    Tensor gradients_;
+    Tensor rounded_weights_;  // Absent if the layers compute in f32.
+};
+
+}  // namespace
+
+void train(const weft::Group& world, const Config& config, DType dtype, const std::vector<std::int64_t>& text,
+           const TrainOptions& options, const std::function<void(const StepResult&)>& report) {
+    Trainer trainer(world, config, dtype, options);
+    std::int64_t step = trainer.load(config);
+    if (step > options.last_step) {
+        throw weft::InvalidArgument(options.resume_file + " is at step " + std::to_string(step) +
+                                    ", past the last one, " + std::to_string(options.last_step));
+    }
+    while (step < options.last_step) {
+        const StepResult result = trainer.run_step(++step, text);
+        report(result);
+        if (!std::isfinite(result.gradient_norm)) {
+            throw weft::Error("the gradient of step " + std::to_string(step) + " is not finite");
+        }
+    }
+    if (!options.save_file.empty()) {
+        trainer.save(step);
+    }
+}
+
+}  // namespace llama
