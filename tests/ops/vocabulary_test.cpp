@@ -6,6 +6,7 @@
 
 #include <weft/copy.hpp>
 #include <weft/linear.hpp>
+#include <weft/norm.hpp>
 #include <weft/objects.hpp>
 #include <weft/vocabulary.hpp>
 
@@ -172,6 +173,23 @@ TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[voc
         run(false);
         CHECK(matches(gradient, first, exact, stream));
     }
+}
+
+TEST_CASE("An embedding's fused norm has the bits of the norm alone", "[vocabulary]") {
+    const Overlap overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer);
+    const bool sequence_parallel = GENERATE(false, true);
+    Stream stream = device().make_stream();
+    ParallelEmbedding embedding(world(), {.vocabulary_size = 11, .features = 32, .dtype = DType::bf16});
+    Norm norm(world(), {.features = 32, .dtype = DType::bf16});
+    const Tensor ids = upload_vector(skewed_ids(5, 11), DType::i64, stream);
+    const Tensor y({sequence_parallel ? own(balanced(5)).size() : 5, 32}, DType::bf16, stream);
+    const GuardedTensor fused(y.shape(), DType::bf16, stream);
+    embedding.forward(ids, y, stream,
+                      {.sequence_parallel = sequence_parallel, .overlap = overlap, .norm = norm.into(fused)});
+
+    embedding.forward(ids, y, stream, {.sequence_parallel = sequence_parallel});
+    norm.forward(y, y, stream, {.inference = true});
+    CHECK(matches(fused, download(y, stream), exact, stream));
 }
 
 TEST_CASE("A head tied to an embedding trains one table", "[vocabulary]") {

@@ -75,7 +75,7 @@ stage_pytorch() {
 
 if $should_build; then
     install_build_packages
-    WEFT_CUDA=ON configure
+    WEFT_CUDA=ON configure -DWEFT_BUILD_TESTS=ON
     build all
 fi
 mkdir -p "$results"

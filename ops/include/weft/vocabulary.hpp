@@ -31,8 +31,8 @@ public:
     const EmbeddingOptions& options() const { return options_; }
     const Partition& vocabulary() const { return vocabulary_; }
 
-    /// `ids` is [all tokens], with one or more axes, and y is [own tokens, features]. It takes no residual
-    /// and no norm. The Saved borrows the ids.
+    /// `ids` is [all tokens], with one or more axes, and y is [own tokens, features]. It takes a fused norm,
+    /// but no residual. The Saved borrows the ids.
     Saved forward(const TensorView& ids, const TensorView& y, Stream& stream,
                   const ForwardOptions& options = {});
     /// dy is shaped like y. The rows of each id are summed in fp32. BackwardOptions::x replaces the ids.
