@@ -17,6 +17,7 @@ PlanKey key_of(const Matmul& matmul, const LtActivation& activation, PlanKey::Si
     policy.path = {};  // All paths share what has been learnt about a call.
     key.add(policy);
     key.add(activation.epilogue);
+    key.add(adds_in_place(matmul));
     for (const TensorView* view : {&matmul.a, &matmul.b, &matmul.d, &matmul.addend, &matmul.bias,
                                    &matmul.a_scale, &matmul.b_scale, &activation.pre_activation}) {
         key.add(*view);

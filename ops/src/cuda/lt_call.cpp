@@ -1,6 +1,7 @@
 #include "cuda/lt_call.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include <weft/cuda_interop.hpp>
 
@@ -15,9 +16,9 @@ constexpr std::size_t most_workspace_bytes = std::size_t{32} << 20;
 /// The family of cuBLASLt's kernels for Hopper and later.
 constexpr std::int32_t newest_family = 66;
 
-/// Some of cuBLASLt's older kernels round a 16-bit product before they add to it, and nothing says which.
-/// Refusing them all sends the call through fp32. Before Hopper there are no others, so large calls keep them
-/// for speed.
+/// Some of cuBLASLt's kernels round a 16-bit product before they add to it, and nothing says which. Refusing
+/// all suspects sends the call through fp32. Before Hopper there are no others, so large calls keep them for
+/// speed.
 bool must_add_in_fp32(const Matmul& matmul, const Device& device) {
     constexpr std::int64_t large = 1 << 20;
     if (matmul.d.dtype() == DType::f32 || (!matmul.addend && !matmul.bias)) {
@@ -28,6 +29,29 @@ bool must_add_in_fp32(const Matmul& matmul, const Device& device) {
         cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device.location().index),
         "cudaDeviceGetAttribute", device);
     return generation >= 9 || matmul.d.element_count() < large;
+}
+
+/// With a share of the SMs under MPS, cuBLAS 13.1's kernels in clusters of more than two blocks can leave the
+/// last tiles of a result unwritten, and report nothing.
+bool needs_small_clusters([[maybe_unused]] const Device& device) {
+    int under_mps = 1;
+#if CUDART_VERSION >= 12030
+    check_cuda(cudaDeviceGetAttribute(&under_mps, cudaDevAttrMpsEnabled, device.location().index),
+               "cudaDeviceGetAttribute", device);
+#endif
+    return under_mps != 0;
+}
+
+constexpr std::array<std::uint16_t, 3> small_clusters{
+    CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1};
+
+template <class Value>
+Value setting_of(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute,
+                 const Device& device) {
+    Value value = 0;
+    check_cublas(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof(value), nullptr),
+                 "cublasLtMatmulAlgoConfigGetAttribute", device);
+    return value;
 }
 
 cudaDataType_t cuda_type(DType dtype) {
@@ -69,9 +93,11 @@ void LtCall::describe(cublasLtMatrixLayoutOpaque_t& layout, const TensorView& ma
 }
 
 LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation& activation, Stream& stream)
-    : handle_(handle), matmul_(matmul), stream_(stream) {
-    must_add_in_fp32_ =
-        activation.epilogue == CUBLASLT_EPILOGUE_DEFAULT && must_add_in_fp32(matmul, stream.device());
+    : handle_(handle),
+      matmul_(matmul),
+      stream_(stream),
+      must_add_in_fp32_(must_add_in_fp32(matmul, stream.device())),
+      activates_(activation.epilogue != CUBLASLT_EPILOGUE_DEFAULT) {
     const bool tf32 = matmul.policy.allow_tf32 && matmul.a.dtype() == DType::f32;
     check_cublas(cublasLtMatmulDescInit(&operation_, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                                         CUDA_R_32F),
@@ -105,15 +131,19 @@ LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation
 }
 
 bool LtCall::is_trusted(const cublasLtMatmulAlgo_t& algorithm) const {
-    std::int32_t id = 0;
-    check_cublas(
-        cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_ID, &id, sizeof(id), nullptr),
-        "cublasLtMatmulAlgoConfigGetAttribute", stream_.device());
+    const auto setting = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
+        return setting_of<std::int32_t>(algorithm, attribute, stream_.device());
+    };
     const auto is_short = [](const TensorView& matrix) {
         return layout_of(matrix).leading * size_of(matrix.dtype()) <= INT32_MAX;
     };
-    if (id != newest_family) {
+    if (setting(CUBLASLT_ALGO_CONFIG_ID) != newest_family) {
         return !must_add_in_fp32_;
+    }
+    // This family rounds first when it adds in place, and when it splits k under an activation.
+    if (must_add_in_fp32_ &&
+        (adds_in_place(matmul_) || (activates_ && setting(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1))) {
+        return false;
     }
     // Before CUDA 13.2, this family is wrong once a leading dimension passes 2^31 bytes.
     return is_short(matmul_.a) && is_short(matmul_.b) && is_short(addend()) && is_short(matmul_.d);
@@ -137,10 +167,12 @@ std::vector<LtAlgorithm> LtCall::suggest(int count) {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend()));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(matmul_.d));
 
-    std::vector<cublasLtMatmulHeuristicResult_t> results(static_cast<std::size_t>(count));
+    const bool shrinks = needs_small_clusters(stream_.device());
+    const int asked = shrinks ? 4 * count : count;
+    std::vector<cublasLtMatmulHeuristicResult_t> results(static_cast<std::size_t>(asked));
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        handle_, &operation_, &b_, &a_, &addend_, &d_, &preference, count, results.data(), &found);
+        handle_, &operation_, &b_, &a_, &addend_, &d_, &preference, asked, results.data(), &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) {
         return {};
     }
@@ -149,11 +181,34 @@ std::vector<LtAlgorithm> LtCall::suggest(int count) {
 
     std::vector<LtAlgorithm> algorithms;
     for (const cublasLtMatmulHeuristicResult_t& result : results) {
-        if (result.state == CUBLAS_STATUS_SUCCESS && is_trusted(result.algo)) {
-            algorithms.push_back({result.algo, result.workspaceSize});
+        if (result.state != CUBLAS_STATUS_SUCCESS || !is_trusted(result.algo) ||
+            std::ssize(algorithms) == count) {
+            continue;
+        }
+        const LtAlgorithm suggested{result.algo, result.workspaceSize};
+        if (const std::optional<LtAlgorithm> usable = shrinks ? in_small_clusters(suggested) : suggested) {
+            algorithms.push_back(*usable);
         }
     }
     return algorithms;
+}
+
+std::optional<LtAlgorithm> LtCall::in_small_clusters(LtAlgorithm chosen) {
+    const auto shape =
+        setting_of<std::uint16_t>(chosen.algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, stream_.device());
+    if (shape == CUBLASLT_CLUSTER_SHAPE_AUTO ||
+        std::ranges::find(small_clusters, shape) != small_clusters.end()) {
+        return chosen;
+    }
+    for (const std::uint16_t smaller : small_clusters) {
+        check_cublas(cublasLtMatmulAlgoConfigSetAttribute(
+                         &chosen.algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &smaller, sizeof(smaller)),
+                     "cublasLtMatmulAlgoConfigSetAttribute", stream_.device());
+        if (const std::optional<LtAlgorithm> adopted = adopt(chosen)) {
+            return adopted;
+        }
+    }
+    return std::nullopt;
 }
 
 std::optional<LtAlgorithm> LtCall::adopt(const LtAlgorithm& chosen) {

@@ -15,6 +15,10 @@ struct LtActivation {
     TensorView pre_activation{};  ///< Row-major, for the epilogues that write or read one.
 };
 
+inline bool adds_in_place(const Matmul& matmul) {
+    return matmul.addend && matmul.addend.data() == matmul.d.data();
+}
+
 struct LtAlgorithm {
     cublasLtMatmulAlgo_t algorithm;
     std::size_t workspace_bytes;
@@ -42,12 +46,15 @@ private:
     void set(cublasLtMatmulDescAttributes_t attribute, const Value& value);
     void describe(cublasLtMatrixLayoutOpaque_t& layout, const TensorView& matrix);
     bool is_trusted(const cublasLtMatmulAlgo_t& algorithm) const;
+    /// The algorithm, or its nearest kin, with at most two blocks to a cluster.
+    std::optional<LtAlgorithm> in_small_clusters(LtAlgorithm chosen);
     const TensorView& addend() const { return matmul_.addend ? matmul_.addend : matmul_.d; }
 
     cublasLtHandle_t handle_;
     const Matmul& matmul_;
     Stream& stream_;
-    bool must_add_in_fp32_ = false;
+    bool must_add_in_fp32_;
+    bool activates_;
     cublasLtMatmulDescOpaque_t operation_{};
     cublasLtMatrixLayoutOpaque_t a_{};
     cublasLtMatrixLayoutOpaque_t b_{};
