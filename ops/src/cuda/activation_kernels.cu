@@ -22,15 +22,36 @@ __global__ void activation_kernel(MatrixRef z, MatrixRef gate, MatrixRef output,
 constexpr int block_size = 64;
 using WarpSweep = Sweep<block_size, block_size, 1>;
 
-template <class Access>
-struct ProductsInMemory {
-    __device__ void wait() const {}
-    __device__ typename Access::Raw load(int step) const { return Access::load(product, sweep.at(step)); }
-    __device__ void release() const {}
-
-    const MatrixRef& product;
-    const WarpSweep& sweep;
-};
+/// Each step is loaded before the one before it is stored, since an output may be the same view as an input.
+template <class Access, Activation Kind, bool Rebuilds>
+__device__ __forceinline__ void sweep_gradient(const MatrixRef& product_matrix,
+                                               const GradientMatrices& matrices, const WarpSweep& sweep,
+                                               const PartialBiasGradients& partials,
+                                               std::int64_t partial_row) {
+    using Swept = SweptMatrix<Access, WarpSweep>;
+    const Swept products(product_matrix, sweep), z(matrices.z, sweep), gate(matrices.gate, sweep);
+    typename Access::Raw next_product{};
+    SavedPacket<Access> next_saved{};
+    const auto load = [&](int step) {
+        if (sweep.has(step)) {
+            next_product = products.load(step);
+            next_saved.z = z.load(step);
+            if constexpr (is_gated(Kind)) {
+                next_saved.gate = gate.load(step);
+            }
+        }
+    };
+    GradientSweep<Access, Kind, ExactSigmoid, Rebuilds, WarpSweep> gradient(matrices, sweep);
+    load(0);
+#pragma unroll 1
+    for (int step = 0; step < WarpSweep::steps; ++step) {
+        const auto product = next_product;
+        const SavedPacket<Access> saved = next_saved;
+        load(step + 1);
+        gradient.apply(step, product, saved);
+    }
+    gradient.store_sums(partials, partial_row);
+}
 
 __host__ __device__ std::int64_t threads_for(PacketGrid grid) {
     return ceil_div(grid.rows, block_size) * ceil_div(grid.columns, block_size) * warp_size;
@@ -45,10 +66,8 @@ __global__ void gradient_kernel(MatrixRef product, GradientMatrices matrices, Pa
         const WarpSweep sweep(grid, block_row * block_size, thread / warp_size % per_row * block_size,
                               threadIdx.x % warp_size);
         visit_flag(static_cast<bool>(matrices.output), [&](auto rebuilds) {
-            GradientSweep<Access, Kind, ExactSigmoid, decltype(rebuilds)::value, 1, WarpSweep> gradient(
-                matrices, sweep);
-            gradient.run(ProductsInMemory<Access>{product, sweep});
-            gradient.store_sums(partials, block_row);
+            sweep_gradient<Access, Kind, decltype(rebuilds)::value>(product, matrices, sweep, partials,
+                                                                    block_row);
         });
     });
 }

@@ -34,7 +34,7 @@ __global__ void chunk_sums_kernel(MatrixRef matrix, MatrixRef partials, PacketGr
 /// A block takes a strip, and its row y of threads is slot y.
 __global__ void __launch_bounds__(most_slots* Order::strip_columns)
     finish_sums_kernel(MatrixRef partials, PacketGrid grid, MatrixRef sums, bool accumulate) {
-    constexpr int loads_in_flight = 8;
+    constexpr int loads_in_flight = 24;
     __shared__ float slot_sums[most_slots * Order::strip_columns];
     const std::int64_t column = std::int64_t{blockIdx.x} * Order::strip_columns + threadIdx.x;
     const bool inside = column < grid.columns;

@@ -1,6 +1,7 @@
 #include "gemm/engine.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "gemm/problem_views.hpp"
@@ -19,6 +20,8 @@ PlanKey key_of(const GemmTask& task, const std::vector<GemmPlan>& plans) {
     key.add(task.epilogues[0][0].index());
     key.add(task.column_sums.size());
     key.add(plans.size());
+    // The rule sees exact sizes. Without this, its choice would depend on which size of a class came first.
+    key.add(std::hash<std::string_view>()(plans.front().name));
     if (const auto* forward = task.epilogue<ActivationEpilogue>()) {
         key.add(forward->activation);
     } else if (const auto* backward = task.epilogue<ActivationGradientEpilogue>()) {
@@ -90,7 +93,7 @@ GemmPlan Engine::rehearse(const GemmTask& task, const std::vector<GemmPlan>& pla
         scratch.task.is_rehearsal = false;
         // A run timed alone cannot show what a plan gains by overlapping its launch, and the rule allows for
         // that.
-        constexpr double head_start = 2e-6;
+        constexpr double head_start = 4e-6;
         const auto run = [&](std::size_t i) { plans[i].run(*this, scratch.task, stream); };
         return plans[fastest(plans.size(), stream, run, head_start)];
     } catch (const OutOfMemory&) {

@@ -60,12 +60,20 @@ __device__ __forceinline__ void load_operands(const DecodeParams& params, Share 
 
     typename OperandRing::Cursor cursor;
     for (int step = 0; step < share.boxes; ++step) {
-        shared.ring.fill(cursor, Shared<Rows>::stage_bytes, [&](std::byte* stage, Barrier& done) {
-            load_box(stage, b_box(0, step), done);
-            load_box(stage + box_bytes, b_box(1, step), done);
+        const auto load_a = [&](std::byte* stage, Barrier& done) {
             load_box(stage + panel_bytes,
                      box_at(source.a[0][0], true, 0, (share.first_box + step) * box_size), done);
-        });
+        };
+        const auto load_b = [&](std::byte* stage, Barrier& done) {
+            stream_box(stage, b_box(0, step), done);
+            stream_box(stage + box_bytes, b_box(1, step), done);
+        };
+        shared.ring.fill(cursor, Shared<Rows>::stage_bytes, load_a, load_b);
+        // In time for the next kernel's prefetches to follow the last loads. Any earlier, and they would
+        // leave L2 unused.
+        if (step + OperandRing::stages >= share.boxes) {
+            allow_next_kernel();
+        }
     }
 }
 
@@ -77,7 +85,7 @@ __device__ __forceinline__ void multiply_and_send(const DecodeParams& params, Sh
     typename Shared<Rows>::OperandRing::Cursor cursor;
     shared.ring.consume(
         cursor, share.boxes,
-        [&](std::uint32_t stage, int k, bool add) {
+        [&](std::uint32_t stage, std::uint32_t /*b_stage*/, int k, bool add) {
 #pragma unroll
             for (int box = 0; box < boxes_per_panel; ++box) {
                 start_product<T, Rows, BKMajor, true>(&sums[box * sums_per_box], stage + box * box_bytes,
@@ -158,9 +166,9 @@ __global__ void __launch_bounds__(threads) decode_kernel(const __grid_constant__
     }
     cluster_arrive();  // No block may send before all have started.
     cluster_wait();
-    allow_next_kernel();
 
     if (threadIdx.x < warpgroup_size) {
+        wait_for_previous_kernel();  // It may take longer than a barrier's wait is allowed to.
         visit_flag(params.source.b_k_major, [&](auto b_k_major) {
             multiply_and_send<T, Rows, decltype(b_k_major)::value>(params, share, shared);
         });

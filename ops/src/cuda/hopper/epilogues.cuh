@@ -155,6 +155,7 @@ struct ActivationAddresses {
     uint4* z;
     uint4* gate;
     uint4* output;
+    bool streams_output = false;
 };
 
 /// Stores one packet of an ActivationEpilogue, from z and the gate after rounding. `inside` guards only the
@@ -167,8 +168,9 @@ __device__ __forceinline__ void store_activation(const ActivationMatrices& matri
     if constexpr (is_gated(Kind)) {
         store_if<true>(inside && matrices.gate, to.gate, gate);
     }
-    store_if<false>(inside, to.output,
-                    pack<T>(activate_packet<Kind, SigmoidFor<T>>(unpack<T>(z), unpack<T>(gate))));
+    const uint4 output = pack<T>(activate_packet<Kind, SigmoidFor<T>>(unpack<T>(z), unpack<T>(gate)));
+    store_if<false>(inside && !to.streams_output, to.output, output);
+    store_if<true>(inside && to.streams_output, to.output, output);
 }
 
 /// When gated, the panel's first box is z and its second the gate.
@@ -203,37 +205,12 @@ struct ForwardEpilogue {
             for (int i = 0; i < batch; ++i) {
                 const int step = first + i;
                 if (i < AnySweep::steps % batch || !is_last) {
-                    store_activation<T, Kind>(
-                        params.forward,
-                        {saved_z.address(step), saved_gate.address(step), output.address(step)}, z[i],
-                        gate[i], sweep.has(step));
+                    store_activation<T, Kind>(params.forward,
+                                              {saved_z.address(step), saved_gate.address(step),
+                                               output.address(step), params.streams_output},
+                                              z[i], gate[i], sweep.has(step));
                 }
             }
-        }
-    }
-};
-
-template <class T, Activation Kind, bool Rebuilds>
-struct GradientEpilogue {
-    struct Products {
-        __device__ __forceinline__ void wait() const { sums.wait(); }
-        __device__ __forceinline__ uint4 load(int step) const { return sums.rounded(sweep, step); }
-        __device__ __forceinline__ void release() const { sums.release(); }
-
-        const PanelSweep& sweep;
-        HandoverReader& sums;
-    };
-
-    static __device__ __forceinline__ void run(const PersistentParams& params, const PanelPlace& place,
-                                               HandoverReader& sums) {
-        constexpr int batch = is_gated(Kind) ? 2 : 4;
-        const auto sweep = place.sweep<PanelSweep>();
-        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, batch, PanelSweep> gradient(
-            params.backward, sweep);
-        gradient.run(Products{sweep, sums});
-        if (place.rows.offset < place.rows.end) {
-            gradient.store_sums(params.partials,
-                                place.rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size);
         }
     }
 };

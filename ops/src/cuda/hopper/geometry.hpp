@@ -21,6 +21,9 @@ constexpr int block_rows = math_warpgroups * box_size;
 constexpr int panels_per_tile = 2;
 constexpr int blocks_per_cluster = 2;
 
+/// The persistent kernel has room for the operands of this many steps.
+constexpr int operand_stages = 4;
+
 /// A third warpgroup has one warp to load and these to run epilogues. There is no room for a fourth: it would
 /// launch the block with 128 registers a thread, and ptxas then refuses a product 256 wide.
 constexpr int epilogue_warps = 3;

@@ -28,24 +28,25 @@ __device__ __forceinline__ void load_item(const PersistentParams& params, TileOr
     for (int l = 0; l < source.axes.k.parts; ++l) {
 #pragma unroll 1
         for (int k = 0; k < source.axes.k.ends[l]; k += box_size) {
-            ring.fill(
-                cursor, a_stage_bytes + item.panels * panel_bytes, [&](std::byte* stage, Barrier& done) {
-                    std::byte* b = stage + a_stage_bytes + rank_in_cluster() * box_bytes;
-                    load_box_for_pair(b, box_at(source.b[l][left.tile], source.b_k_major, left.offset, k),
-                                      done);
-                    if (item.panels == panels_per_tile) {
-                        load_box_for_pair(b + panel_bytes,
-                                          box_at(source.b[l][right.tile], source.b_k_major, right.offset, k),
-                                          done);
-                    }
+            const auto load_a = [&](std::byte* stage, Barrier& done) {
 #pragma unroll
-                    for (int box = 0; box < math_warpgroups; ++box) {
-                        load_box(
-                            stage + box * box_bytes,
-                            box_at(source.a[rows.tile][l], source.a_k_major, rows.offset + box * box_size, k),
-                            done);
-                    }
-                });
+                for (int box = 0; box < math_warpgroups; ++box) {
+                    load_box(
+                        stage + box * box_bytes,
+                        box_at(source.a[rows.tile][l], source.a_k_major, rows.offset + box * box_size, k),
+                        done);
+                }
+            };
+            const auto load_b = [&](std::byte* stage, Barrier& done) {
+                std::byte* b = stage + a_stage_bytes + rank_in_cluster() * box_bytes;
+                load_box_for_pair(b, box_at(source.b[l][left.tile], source.b_k_major, left.offset, k), done);
+                if (item.panels == panels_per_tile) {
+                    load_box_for_pair(b + panel_bytes,
+                                      box_at(source.b[l][right.tile], source.b_k_major, right.offset, k),
+                                      done);
+                }
+            };
+            ring.fill(cursor, a_stage_bytes + item.panels * panel_bytes, load_a, load_b);
         }
     }
 }
@@ -82,7 +83,7 @@ private:
 __device__ __forceinline__ void run_loader(const PersistentParams& params, PersistentShared& shared) {
     constexpr int boxes = panels_per_tile * boxes_per_panel;
     const unsigned lane = threadIdx.x % warp_size;
-    OperandRing::Cursor cursor;
+    OperandRing::Cursor cursor{.b_stages = params.b_stages};
     std::uint32_t bias_parity = 1;
     std::uint32_t arrived = 0;
     for_each_item(params, [&](TileOrder::Item item, Axis::Place rows) {

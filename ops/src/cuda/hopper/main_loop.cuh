@@ -22,15 +22,18 @@ struct Ring {
     static_assert(StageBytes % 1024 == 0, "the swizzle repeats every 1024 bytes");
     static constexpr int stages = Stages;
 
-    /// A thread's place in the ring.
+    /// A thread's place in the ring. Operand b may go round fewer stages than a, the same for all threads.
     struct Cursor {
         __device__ __forceinline__ void advance() {
+            b_stage = b_stage + 1 == b_stages ? 0 : b_stage + 1;
             if (++stage == Stages) {
                 stage = 0;
                 parity ^= 1U;
             }
         }
 
+        int b_stages = Stages;  ///< Or one less.
+        int b_stage = 0;
         int stage = 0;
         std::uint32_t parity = 0;
     };
@@ -42,14 +45,20 @@ struct Ring {
         }
     }
 
-    /// Waits for the next stage to be free in all blocks, and calls load(memory, barrier) to start its
-    /// copies. `bytes` counts those from other blocks too.
-    template <class Load>
-    __device__ __forceinline__ void fill(Cursor& at, std::uint32_t bytes, const Load& load) {
-        empty[at.stage].wait(at.parity ^ 1U);
-        full[at.stage].arrive_expecting(bytes);
-        load(memory[at.stage].data(), full[at.stage]);
+    /// Waits for the next stage to be free in all blocks, and calls load_a(stage's memory, barrier) and then
+    /// load_b likewise to start their copies. `bytes` counts those from other blocks too.
+    template <class LoadA, class LoadB>
+    __device__ __forceinline__ void fill(Cursor& at, std::uint32_t bytes, const LoadA& load_a,
+                                         const LoadB& load_b) {
+        const Cursor filled = at;
         at.advance();
+        empty[filled.stage].wait(filled.parity ^ 1U);
+        full[filled.stage].arrive_expecting(bytes);
+        load_a(memory[filled.stage].data(), full[filled.stage]);
+        if (at.b_stages < Stages) {  // The room for b is then that of a later step.
+            empty[at.stage].wait(at.parity ^ 1U);
+        }
+        load_b(memory[filled.b_stage].data(), full[filled.stage]);
     }
 
     /// A block must not exit while another may still signal its barriers.
@@ -59,17 +68,18 @@ struct Ring {
         }
     }
 
-    /// Works through `count` stages, at least 1, with a warpgroup. multiply(address, k, add) starts the
-    /// products of 16 steps of k, and meanwhile() runs once a stage while the tensor cores are busy.
+    /// Works through `count` stages, at least 1, with a warpgroup. multiply(a's stage, b's, k, add) starts
+    /// the products of 16 steps of k, and meanwhile() runs once a stage while the tensor cores are busy.
     template <class Multiply, class Meanwhile>
     __device__ __forceinline__ void consume(Cursor& at, int count, const Multiply& multiply,
                                             const Meanwhile& meanwhile) {
+        const std::uint32_t first = shared_address(memory.data());
         const auto start_stage = [&](bool add) {
             full[at.stage].wait(at.parity);
             begin_products();
 #pragma unroll
             for (int k = 0; k < box_size; k += k_per_instruction) {
-                multiply(shared_address(memory.data()) + at.stage * StageBytes, k, add || k > 0);
+                multiply(first + at.stage * StageBytes, first + at.b_stage * StageBytes, k, add || k > 0);
             }
             commit_products();
         };

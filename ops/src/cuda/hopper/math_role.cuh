@@ -13,7 +13,11 @@ class MathWarpgroup {
 public:
     __device__ __forceinline__ MathWarpgroup(const PersistentParams& params, PersistentShared& shared,
                                              int index)
-        : params_(params), shared_(shared), index_(index), handover_(shared.handover) {}
+        : params_(params),
+          shared_(shared),
+          index_(index),
+          cursor_{.b_stages = params.b_stages},
+          handover_(shared.handover) {}
 
     __device__ __forceinline__ void run() {
 #pragma unroll 1
@@ -39,9 +43,9 @@ private:
         std::array<float, Panels * sums_per_panel> sums;
         shared_.ring.consume(
             cursor_, params_.source.axes.k.units,
-            [&](std::uint32_t stage, int k, bool add) {
+            [&](std::uint32_t a_stage, std::uint32_t b_stage, int k, bool add) {
                 start_product<T, Panels * panel_columns, AKMajor, BKMajor>(
-                    sums.data(), stage + index_ * box_bytes, stage + a_stage_bytes, k, add);
+                    sums.data(), a_stage + index_ * box_bytes, b_stage + a_stage_bytes, k, add);
             },
             [&] {
                 if (has_kept_ && handover_.is_free()) {

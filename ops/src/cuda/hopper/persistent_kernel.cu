@@ -9,6 +9,7 @@
 
 #include "cuda/hopper/cluster_launch.cuh"
 #include "cuda/hopper/epilogues.cuh"
+#include "cuda/hopper/gradient_epilogue.cuh"
 #include "cuda/hopper/loader_role.cuh"
 #include "cuda/hopper/math_role.cuh"
 #include "cuda/hopper/scatter_epilogue.cuh"
@@ -19,8 +20,8 @@ namespace {
 
 constexpr int threads = (1 + math_warpgroups) * warpgroup_size;
 constexpr int registers_at_launch = 168;
-constexpr int math_registers = 184;
-constexpr int other_registers = 136;
+constexpr int math_registers = 192;
+constexpr int other_registers = 120;
 static_assert(math_warpgroups * math_registers + other_registers ==
               (1 + math_warpgroups) * registers_at_launch);
 
@@ -64,8 +65,7 @@ __device__ __forceinline__ void run_epilogues(const PersistentParams& params, Pe
             return;
         }
         visit_flag(static_cast<bool>(params.backward.output), [&](auto rebuilds) {
-            finish_panels<GradientEpilogue<T, decltype(kind)::value, decltype(rebuilds)::value>>(
-                params, handover, [] {});
+            GradientEpilogue<T, decltype(kind)::value, decltype(rebuilds)::value>(params, shared).run();
         });
     });
 }

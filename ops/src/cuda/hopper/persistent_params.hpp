@@ -34,6 +34,8 @@ struct PersistentParams {
     TileOrder order;
     EpilogueKind epilogue = EpilogueKind::store;
     Activation activation = Activation::gelu_tanh;
+    int b_stages = operand_stages;  ///< An activation's gradient takes the last stage's room for b.
+    bool streams_output = false;    ///< An activation's, which is too large to stay in L2 for the next GEMM.
     bool has_bias = false;
     bool accumulate = false;  ///< For d and the column sums.
     ActivationMatrices forward{};

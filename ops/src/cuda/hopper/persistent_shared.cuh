@@ -12,7 +12,7 @@ namespace weft::detail::hopper {
 constexpr int a_stage_bytes = math_warpgroups * box_bytes;
 
 /// A stage is the block's boxes of a, then the panels of b.
-using OperandRing = Ring<4, a_stage_bytes + panels_per_tile * panel_bytes, blocks_per_cluster>;
+using OperandRing = Ring<operand_stages, a_stage_bytes + panels_per_tile * panel_bytes, blocks_per_cluster>;
 
 struct PersistentShared {
     /// While one role waits for another rank, all others wait for it. So barriers outlast the flags' own
@@ -44,6 +44,10 @@ __device__ __forceinline__ int first_item() {
     return static_cast<int>(blockIdx.x / blocks_per_cluster);
 }
 
+__device__ __forceinline__ Axis::Place rows_of(const PersistentParams& params, TileOrder::Item item) {
+    return params.source.axes.m.locate(item.row_pair * blocks_per_cluster + rank_in_cluster());
+}
+
 /// Calls visit(item, its rows in this block). All roles see the same items in the same order.
 template <class Visit>
 __device__ __forceinline__ void for_each_item(const PersistentParams& params, const Visit& visit) {
@@ -51,7 +55,7 @@ __device__ __forceinline__ void for_each_item(const PersistentParams& params, co
     for (int index = first_item(); index < params.order.items; index += params.order.clusters) {
         const TileOrder::Item item = params.order.item(index);
         if (item.panels > 0) {
-            visit(item, params.source.axes.m.locate(item.row_pair * blocks_per_cluster + rank_in_cluster()));
+            visit(item, rows_of(params, item));
         }
     }
 }

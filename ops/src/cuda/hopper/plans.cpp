@@ -15,6 +15,8 @@ namespace weft::detail::hopper {
 
 namespace {
 
+constexpr std::int64_t l2_bytes = std::int64_t{50} << 20;
+
 bool suits_kernels(const GemmTask& task) {
     constexpr double most_outputs = 0x1p40;  // Leaves room to count tiles in 32 bits.
     if (size_of(task.operand_type()) != 2 ||
@@ -85,8 +87,10 @@ void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
         params.epilogue = EpilogueKind::activation;
         params.activation = forward->activation;
         params.forward = {*forward, task.d[0][0]};
+        params.streams_output = task.d[0][0].bytes() > l2_bytes;
     } else if (const auto* backward = task.epilogue<ActivationGradientEpilogue>()) {
         params.epilogue = EpilogueKind::activation_gradient;
+        params.b_stages = operand_stages - 1;
         params.activation = backward->activation;
         params.backward = {*backward, task.d[0][0]};
         params.partials =
@@ -99,15 +103,14 @@ void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
     }
 }
 
-/// Splits k as far as gives each SM at most `BlocksPerSm` blocks.
-template <int BlocksPerSm>
+/// Splits k as far as gives each SM one block. Room for a second is better left to the next kernel.
 void run_decode(Engine& engine, const GemmTask& task, Stream& stream) {
     const CurrentGpu current(stream.device());
     DecodeParams params{.source = {task, padded_decode_rows(static_cast<int>(task.m())), stream.device()},
                         .accumulate = task.accumulate,
                         .outputs = make_output_row(task, 0)};
     const Axes& axes = params.source.axes;
-    const int blocks = BlocksPerSm * CudaEngine::from(engine).sm_budget(task.policy);
+    const int blocks = CudaEngine::from(engine).sm_budget(task.policy);
     while (2 * params.splits <= std::min({most_decode_splits, axes.k.units, blocks / axes.n.units})) {
         params.splits *= 2;
     }
@@ -132,14 +135,14 @@ std::vector<GemmPlan> plans_for(const GemmTask& task) {
         return {};
     }
     if (suits_decode_kernel(task)) {
-        return {{"hopper-decode", run_decode<1>}, {"hopper-decode-2-per-sm", run_decode<2>}};
+        return {{"hopper-decode", run_decode}};
     }
     return {{task.flagged ? "hopper-scheduled" : "hopper-persistent", run_persistent}};
 }
 
 bool is_likely_fastest(const GemmTask& task, int sm_budget) {
     if (suits_decode_kernel(task)) {
-        return true;
+        return task.m() <= most_decode_rows / 2;  // With more rows, joining the splits of k costs too much.
     }
     // cuBLASLt has more tile shapes to fill the GPU with. Saving a pass over memory makes up for some idle
     // SMs.

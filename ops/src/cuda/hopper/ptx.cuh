@@ -120,11 +120,41 @@ __device__ __forceinline__ void load_box(void* destination, Box box, Barrier& do
                               done.handle());
 }
 
-/// The same, to the same place and barrier in both blocks of a pair.
+/// The same for data that is read once, which should be the first to leave L2.
+__device__ __forceinline__ void stream_box(void* destination, Box box, Barrier& done) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(shared_address(destination)),
+        "l"(box.matrix), "r"(box.dense), "r"(box.strided), "r"(shared_address(done.handle()))
+        : "memory");
+}
+
+/// As load_box, to the same place and barrier in both blocks of a pair.
 __device__ __forceinline__ void load_box_for_pair(void* destination, Box box, Barrier& done) {
     const std::int32_t corner[2] = {box.dense, box.strided};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, destination, box.matrix, corner,
                               done.handle(), std::uint16_t{0b11});
+}
+
+/// Starts copying one packet from global into shared memory, with no register to wait on.
+__device__ __forceinline__ void start_copy_if(bool wanted, uint4* destination, const uint4* source) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted cp.async.cg.shared.global [%1], [%2], 16; "
+        "}" ::"r"(wanted ? 1 : 0),
+        "r"(shared_address(destination)), "l"(source)
+        : "memory");
+}
+
+/// Closes a batch of this thread's packet copies, which may be empty.
+__device__ __forceinline__ void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until at most the last `Running` batches are unfinished.
+template <int Running>
+__device__ __forceinline__ void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Running) : "memory");
 }
 
 __device__ __forceinline__ void prefetch_box(Box box) {

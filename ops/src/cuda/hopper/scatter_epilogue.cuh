@@ -43,10 +43,10 @@ struct ScatterEpilogue {
     static __device__ __forceinline__ void sum(const FlagParams& flags, const PanelPlace& place,
                                                HandoverReader& sums) {
         constexpr int batch = 2;
-        sums.wait();
         if (place.is_first) {
-            await_terms(flags, place);
+            await_terms(flags);
         }
+        sums.wait();
         const auto sweep = place.sweep<PanelSweep>();
 #pragma unroll 1
         for (int step = 0; sweep.has(step); step += batch) {
@@ -72,18 +72,12 @@ struct ScatterEpilogue {
         sums.release();
     }
 
-    static __device__ __forceinline__ void await_terms(const FlagParams& flags, const PanelPlace& place) {
+    static __device__ __forceinline__ void await_terms(const FlagParams& flags) {
         const int lane = static_cast<int>(threadIdx.x % warp_size);
         if (lane < flags.term_count && flags.terms[lane].arrival != nullptr) {
             await_flag(flags.terms[lane].arrival, *flags.epoch, flags.limit);
         }
         __syncwarp();
-#pragma unroll 1
-        for (int rank = 0; rank < flags.term_count; ++rank) {
-            if (flags.terms[rank].slot) {
-                place.prefetch(flags.terms[rank].slot);
-            }
-        }
     }
 
     static __device__ __forceinline__ void store_total(const FlagParams& flags, PacketPosition at,
