@@ -212,6 +212,25 @@ TEST_CASE("a rank frees its staging only once all others have unmapped it", "[pe
     }
 }
 
+TEST_CASE("over PCIe, the automatic strategy leaves small shards to the ring", "[peer][gpu]") {
+    WEFT_SKIP_UNLESS(world().size() == 1, "it is for one process");
+    const bool over_pcie = GENERATE(true, false);
+    const detail::SyntheticGroup synthetic(
+        device(), {.size = 8,
+                   .shard_bytes = 256,
+                   .link = over_pcie ? detail::SyntheticLink::host : detail::SyntheticLink::local});
+    Stream stream = device().make_stream();
+    const auto choice = [&](std::int64_t own_rows) {
+        return explain_overlap(synthetic.group(), PipelineKind::gather, {8 * own_rows, 8192}, DType::bf16,
+                               stream)
+            .overlap;
+    };
+    CHECK(choice(64) == Overlap::off);
+    CHECK(choice(128) == (over_pcie ? Overlap::ring : Overlap::off));
+    CHECK(choice(1024) == (over_pcie ? Overlap::ring : Overlap::peer));
+    CHECK(choice(2048) == Overlap::peer);
+}
+
 TEST_CASE("a synthetic group runs every strategy against its absent ranks' data", "[peer]") {
     WEFT_SKIP_UNLESS(world().size() == 1, "it is for one process");
     constexpr int size = 4;

@@ -30,7 +30,8 @@ __device__ __forceinline__ std::uint64_t nanoseconds_now() {
 /// the job has failed, and the kernel's results no longer count. TMA loads need a proxy fence after it.
 __device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint32_t epoch,
                                            const WaitLimit& limit) {
-    constexpr std::uint64_t between_checks = 200'000;
+    // A check reads host memory, which is slow while copies fill the link, and the flag goes unwatched.
+    constexpr std::uint64_t between_checks = 10'000'000;
     constexpr std::uint64_t longest_lap = 100'000'000;  // More is a jump of the clock.
     constexpr std::uint64_t host_must_answer_within = 30'000'000'000;
     if (has_reached(acquire_flag(flag), epoch)) {

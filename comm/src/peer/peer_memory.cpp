@@ -123,6 +123,12 @@ void PeerMemory::connect(GroupState& group) {
         }
     }
     backend_->set_control(control(roster_->rank));
+    has_slow_links_ = std::ranges::any_of(
+        controls_.parts, [&](const Bytes& part) { return backend_->is_across_pcie(part.get()); });
+    if (!absent_) {
+        const std::vector<int> opinions = group.gather_values(operation_name, has_slow_links_ ? 1 : 0);
+        has_slow_links_ = std::ranges::max(opinions) != 0;
+    }
 }
 
 void PeerMemory::follow_on_lane(const Channel& channel) {

@@ -57,6 +57,8 @@ public:
 
     /// Empty if it works. The same on all ranks. If not, nothing below may be called but abandon().
     const std::string& why_unavailable() const { return why_unavailable_; }
+    /// Whether any two ranks reach each other over PCIe. The same on all ranks.
+    bool has_slow_links() const { return has_slow_links_; }
     /// Fails the job if work is in flight, and waits for no other rank from now on.
     void abandon() noexcept;
 
@@ -110,6 +112,7 @@ private:
     std::shared_ptr<AbsentPeers> absent_;
     int ranks_per_gpu_;
     std::string why_unavailable_;
+    bool has_slow_links_ = false;
     Farewell farewell_;
     Region controls_;
     mutable std::mutex mutex_;  // For opening, closing and growing.

@@ -24,6 +24,10 @@ struct Threshold {
 
 constexpr Threshold for_peer{.rows = 256, .bytes = std::int64_t{1} << 19};
 constexpr Threshold for_ring{.rows = 512, .bytes = std::int64_t{1} << 20};
+// Over PCIe the transfers set the pace, so small chunks pay sooner. And one launch, which works through
+// several small shards at once, would have that much left to do after the last has come.
+constexpr Threshold for_slow_peer{.rows = 2048, .bytes = std::int64_t{1} << 20};
+constexpr Threshold for_slow_ring{.rows = 128, .bytes = std::int64_t{1} << 20};
 
 /// For a shape that the caller gives without a tensor.
 Tokens tokens_of(const Check& check, const Group& group, const Shape& whole, DType dtype) {
@@ -76,16 +80,26 @@ Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const
         return {Overlap::peer, "it was asked for", is_small};
     }
 
-    if (bytes == 0 || !(is_small || for_peer.is_met(tokens, row_bytes))) {
-        return {Overlap::off, "each rank has too few rows, or too few bytes, to gain from overlap"};
+    const char* const too_little = "each rank has too few rows, or too few bytes, to gain from overlap";
+    const bool suits_peer = is_small || for_peer.is_met(tokens, row_bytes);
+    const bool suits_slow_ring = !is_small && !request.is_hidden && for_slow_ring.is_met(tokens, row_bytes);
+    if (bytes == 0 || !(suits_peer || suits_slow_ring)) {
+        return {Overlap::off, too_little};
     }
     const Overlap fallback =
         !request.is_hidden && for_ring.is_met(tokens, row_bytes) ? Overlap::ring : Overlap::off;
     if (PeerMemory::ranks_per_gpu(group) > 1) {
         return {fallback, "ranks share a GPU, where waiting for a flag keeps its sender from running"};
     }
-    if (const auto memory = PeerMemory::of(group, stream); !memory->why_unavailable().empty()) {
+    const auto memory = PeerMemory::of(group, stream);
+    if (!memory->why_unavailable().empty()) {
         return {fallback, "peer memory is unavailable: ", false, memory->why_unavailable()};
+    }
+    if (memory->has_slow_links() && suits_slow_ring && !for_slow_peer.is_met(tokens, row_bytes)) {
+        return {Overlap::ring, "the ranks are joined by PCIe, and each has few rows"};
+    }
+    if (!suits_peer) {
+        return {Overlap::off, too_little};
     }
     return {Overlap::peer,
             is_small ? "the ranks map each other's memory, and one kernel can sum so little"
