@@ -170,6 +170,9 @@ std::vector<Entry> domino_entries(const Settings& settings) {
     }
     std::vector<MlpShape> presets = mlp_presets();
     std::erase_if(presets, [](const MlpShape& shape) { return shape.forward_only; });
+    if (settings.host_link) {
+        presets = {{"link-half", 8192, 2048, 24576, Activation::gelu_tanh, true}};
+    }
     return entries_for(settings, presets, time_domino);
 }
 

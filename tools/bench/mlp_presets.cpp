@@ -38,11 +38,14 @@ const std::vector<MlpShape>& mlp_presets() {
 
 std::vector<Entry> entries_for(const Settings& settings, const std::vector<MlpShape>& presets,
                                Outcome (*time)(const MlpShape&, const Session&)) {
-    const std::vector<MlpShape> shapes =
-        settings.has_shape() ? std::vector<MlpShape>{{"custom", parse_size("--tokens", settings.tokens),
-                                                      parse_size("--width", settings.width),
-                                                      parse_size("--hidden", settings.hidden)}}
-                             : select("--preset", settings.presets, presets);
+    std::vector<MlpShape> shapes = select("--preset", settings.presets, presets);
+    if (settings.has_shape()) {
+        MlpShape custom{.name = "custom"};
+        custom.tokens = parse_size("--tokens", settings.tokens);
+        custom.width = parse_size("--width", settings.width);
+        custom.hidden = parse_size("--hidden", settings.hidden);
+        shapes = {custom};
+    }
     std::vector<Entry> entries;
     entries.reserve(shapes.size());
     for (const MlpShape& shape : shapes) {
