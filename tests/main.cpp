@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
+#include <map>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -92,6 +93,7 @@ public:
 
 struct Arguments {
     std::string device = "auto";
+    std::string cases = "auto";
     int timeout_seconds = 120;
     bool keep_going = false;
 };
@@ -159,6 +161,8 @@ int run(int argc, char** argv, int rank) {
     session.configData().rngSeed = 1;  // Else a random order, or random generators, would differ by rank.
     session.cli(
         session.cli() | clara::Opt(arguments.device, "auto|cpu|cuda")["--device"]("where to run") |
+        clara::Opt(arguments.cases,
+                   "auto|all|sample|peer")["--cases"]("which of the layers' options to take") |
         clara::Opt(arguments.timeout_seconds, "seconds")["--timeout"]("the longest wait for another rank") |
         clara::Opt(arguments.keep_going)["--keep-going"]("at several ranks, go on after a failed CHECK"));
     std::streambuf* const errors = std::cerr.rdbuf(rank == 0 ? std::cerr.rdbuf() : nullptr);
@@ -179,8 +183,15 @@ int run(int argc, char** argv, int rank) {
     } else if (arguments.device != "auto") {
         return refuse(rank, "--device is '" + arguments.device + "', but must be auto, cpu or cuda");
     }
+    const std::map<std::string, Cases> case_names{
+        {"all", Cases::all}, {"sample", Cases::sample}, {"peer", Cases::peer}};
+    if (arguments.cases != "auto" && !case_names.contains(arguments.cases)) {
+        return refuse(rank, "--cases is '" + arguments.cases + "', but must be auto, all, sample or peer");
+    }
     try {
         const Context job(options);
+        const Cases usual = job.shares_gpus() ? Cases::sample : Cases::all;
+        choose_cases(arguments.cases == "auto" ? usual : case_names.at(arguments.cases));
         std::cout << "weft-tests: " << job.world().size() << " rank(s) on " << job.device().name() << '\n';
         if (job.shares_gpus()) {
             std::cout << "notice: ranks share a GPU, so timings say nothing of the links between GPUs\n";

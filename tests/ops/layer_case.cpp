@@ -72,7 +72,13 @@ Sweep& Sweep::all_wishes(int gradients) {
 
 void Sweep::run() const {
     Sweep sample = *this;
-    if (context().shares_gpus()) {
+    if (chosen_cases() == Cases::peer) {
+        // Cases that name no strategy take this one too.
+        std::erase_if(sample.cases_, [](const LayerCase& c) {
+            return c.overlap == Overlap::off || c.overlap == Overlap::ring;
+        });
+        sample.vary(&LayerCase::overlap, {Overlap::peer});
+    } else if (chosen_cases() == Cases::sample) {
         const auto ranks = static_cast<std::size_t>(world().size());
         std::shuffle(sample.cases_.begin(), sample.cases_.end(), std::mt19937_64(ranks));
         sample.cases_.resize(std::min(cases_.size(), std::max<std::size_t>(48 / (ranks * ranks), 2)));

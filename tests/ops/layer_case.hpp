@@ -80,8 +80,7 @@ public:
     /// Each subset of this many gradients.
     Sweep& all_wishes(int gradients);
 
-    /// Checks a step of each case. Ranks that share a GPU take turns on it at milliseconds a collective, so
-    /// there each world size checks another sample of the cases.
+    /// Checks a step of each case that chosen_cases() leaves in. Each world size takes another sample.
     void run() const;
     /// Checks all cases wherever it runs.
     void run_all() const;

@@ -141,7 +141,7 @@ TEST_CASE("results over peer memory repeat bit for bit under random delays", "[p
     const Matrix values = download(x, stream);
     std::vector<Tensor> xs;
     std::vector<GuardedTensor> ys;
-    const int rounds = context().shares_gpus() ? 6 : 24;
+    const int rounds = chosen_cases() != Cases::all ? 6 : 24;
     for (int round = 0; round < rounds; ++round) {
         xs.push_back(upload(scaled(values, 1 << round), DType::bf16, stream));
         ys.emplace_back(x.shape(), DType::bf16, stream);
@@ -216,7 +216,8 @@ TEST_CASE("flags keep 100,000 calls apart", "[.][peer-stress]") {
 
 TEST_CASE("more tensors than there are channels run side by side", "[peer]") {
     need_peers();
-    WEFT_SKIP_UNLESS(!context().shares_gpus() || world().size() == 2, "too slow when many ranks take turns");
+    WEFT_SKIP_UNLESS(chosen_cases() == Cases::all || world().size() == 2,
+                     "too slow when many ranks take turns");
     Stream stream = device().make_stream();
     std::vector<GuardedTensor> ys;
     for (int j = 0; j <= detail::channels_per_kind; ++j) {

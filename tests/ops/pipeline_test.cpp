@@ -83,8 +83,8 @@ TEST_CASE("the pipelines' matmuls are exact on zeros and ones", "[pipeline]") {
 
 TEST_CASE("the pipelines' matmuls are exact at full size", "[pipeline][gpu][large]") {
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
-        // With many ranks on one GPU, each shape takes one strategy.
-        const bool is_brief = context().shares_gpus() && world().size() > 2;
+        // With many ranks that take turns, each shape takes one strategy.
+        const bool is_brief = chosen_cases() != Cases::all && world().size() > 2;
         for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
             if (!is_brief || overlap == Overlap::off) {
                 check_matmuls(1024, 512, 256, dtype, overlap);

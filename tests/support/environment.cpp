@@ -6,6 +6,7 @@ namespace weft::test {
 namespace {
 
 const Context* current_context = nullptr;
+Cases current_cases = Cases::all;
 
 }  // namespace
 
@@ -18,6 +19,14 @@ const Context& context() {
 
 void set_context(const Context* context) {
     current_context = context;
+}
+
+Cases chosen_cases() {
+    return current_cases;
+}
+
+void choose_cases(Cases cases) {
+    current_cases = cases;
 }
 
 }  // namespace weft::test

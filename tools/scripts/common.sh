@@ -121,6 +121,18 @@ build() {
     cmake --build "$build_dir" --parallel "$(job_count)" --target "$@"
 }
 
+# The GPUs that this build can use.
+gpu_count() {
+    if cache_matches '^WEFT_CUDA:.*=OFF$' || ! cache_matches '^CMAKE_CUDA_COMPILER:' ||
+        ! "$build_dir/bin/weft-bench" info --device cuda >/dev/null 2>&1; then
+        echo 0
+    elif [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+        awk -F, '{ print NF }' <<<"$CUDA_VISIBLE_DEVICES"
+    else
+        nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true
+    fi
+}
+
 # launch RANKS SECONDS PROGRAM [ARGUMENT...]: mpirun, also as root, in a container, and on too few cores.
 launch() {
     local ranks=$1 seconds=$2 threads

@@ -6,11 +6,14 @@ source "$(dirname "$0")/common.sh"
 
 usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE...]
 Stages (all by default):
-  tests      weft-tests at each world size
+  tests      weft-tests at each world size; ranks that share a GPU take a sample of the layers' options
+  turns      the layers with every option over peer memory; slow where ranks share a GPU
+  mps        weft-tests with every option, and 100,000 calls over peer memory, with the ranks running at once
+  programs   the tests that need a process of their own
   tools      the quick end-to-end tests of the tools
   llama      the example against transformers, on a generated model; needs transformers
   sanitizer  the small GEMM and norm tests under compute-sanitizer's memcheck
-  bench      weft-bench mlp, domino, gemm, tiled, norm and clustering
+  bench      the benchmarks of one rank, and of 4 under MPS
   pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
 
 should_build=true
@@ -22,13 +25,13 @@ while (($# > 0)); do
         --no-build) should_build=false ;;
         --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
         --results) results=${2:?$usage} && shift ;;
-        tests | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
+        tests | turns | mps | programs | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
         -h | --help) echo "$usage" && exit 0 ;;
         *) die "unknown argument '$1'"$'\n'"$usage" ;;
     esac
     shift
 done
-((${#stages[@]} > 0)) || stages=(tests tools llama sanitizer bench pytorch)
+((${#stages[@]} > 0)) || stages=(tests turns mps programs tools llama sanitizer bench pytorch)
 
 bin=$build_dir/bin
 failures=()
@@ -43,6 +46,38 @@ stage_tests() {
     for ranks in "${world_sizes[@]}"; do
         attempt "weft-tests on $ranks rank(s)" launch "$ranks" 900 "$bin/weft-tests" --device cuda
     done
+}
+
+stage_turns() {
+    for ranks in "${world_sizes[@]}"; do
+        ((ranks == 1)) || attempt "peer memory on $ranks ranks" \
+            launch "$ranks" 1800 "$bin/weft-tests" --device cuda --cases peer "[layers]~[large],[peer]"
+    done
+}
+
+# under_mps RANKS SECONDS PROGRAM [ARGUMENT...]: as launch, with the ranks of one GPU running at once. Uses the
+# daemon that CUDA_MPS_PIPE_DIRECTORY names, or else one of its own.
+under_mps() (
+    if [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]]; then
+        CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)
+        export CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
+        nvidia-cuda-mps-control -d </dev/null >/dev/null || exit
+        trap 'echo quit | timeout 60 nvidia-cuda-mps-control; rm -r "$CUDA_MPS_PIPE_DIRECTORY"' EXIT
+    fi
+    gpus=$(gpu_count)
+    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((100 / (($1 + gpus - 1) / gpus))) launch "$@"
+)
+
+stage_mps() {
+    for ranks in "${world_sizes[@]}"; do
+        attempt "weft-tests on $ranks rank(s) under MPS" \
+            under_mps "$ranks" 900 "$bin/weft-tests" --device cuda --cases all
+        ((ranks != 4)) || attempt "100,000 calls" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
+    done
+}
+
+stage_programs() {
+    attempt ctest ctest --test-dir "$build_dir" --output-on-failure --exclude-regex '^ranks-'
 }
 
 stage_tools() {
@@ -61,8 +96,18 @@ stage_sanitizer() {
 }
 
 stage_bench() {
-    for suite in mlp domino gemm tiled norm clustering; do
+    for suite in mlp domino gemm tiled ag-gemm gemm-rs norm clustering; do
         attempt "weft-bench $suite" timeout 600 "$bin/weft-bench" "$suite" --device cuda --json "$results/$suite.json"
+    done
+    for suite in ag-gemm gemm-rs domino; do
+        attempt "weft-bench $suite --host-link" \
+            timeout 600 "$bin/weft-bench" "$suite" --host-link --device cuda --json "$results/$suite-host-link.json"
+    done
+    attempt "weft-bench collectives" \
+        timeout 600 "$bin/weft-bench" collectives -b 8 -e 32M -f 16 --device cuda --json "$results/collectives.json"
+    for suite in small-all-reduce norm; do
+        attempt "weft-bench $suite under MPS" \
+            under_mps 4 600 "$bin/weft-bench" "$suite" --device cuda --json "$results/$suite-mps.json"
     done
 }
 

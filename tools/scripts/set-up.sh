@@ -5,18 +5,6 @@
 # shellcheck source=tools/scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-# The GPUs that this build can use.
-gpu_count() {
-    if cache_matches '^WEFT_CUDA:.*=OFF$' || ! cache_matches '^CMAKE_CUDA_COMPILER:' ||
-        ! "$build_dir/bin/weft-bench" info --device cuda >/dev/null 2>&1; then
-        echo 0
-    elif [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
-        awk -F, '{ print NF }' <<<"$CUDA_VISIBLE_DEVICES"
-    else
-        nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true
-    fi
-}
-
 install_build_packages
 configure "$@"
 build weft-run weft-bench

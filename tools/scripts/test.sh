@@ -34,6 +34,9 @@ for ranks in "${world_sizes[@]}"; do
     launch "$ranks" 1800 "$build_dir/bin/weft-tests" --device "$device"
 done
 
+say "Tests that need a process of their own"
+ctest --test-dir "$build_dir" --output-on-failure --exclude-regex '^ranks-'
+
 say "The tools, end to end"
 "$python" -m pytest tests/tools --build-dir="$build_dir" --device="$device" "${selection[@]}"
 
