@@ -108,10 +108,11 @@ __device__ __forceinline__ void run_block(const SmallAllReduce& job, const Team&
     }
 }
 
+template <class T>
 __global__ void __launch_bounds__(reduce_threads)
     small_all_reduce_kernel(const __grid_constant__ SmallAllReduce job,
                             const __grid_constant__ WaitLimit limit) {
-    run_block<false>(job, BlockTeam<Streamed>{job, limit});
+    run_block<false>(job, BlockTeam<T>{job, limit});
 }
 
 template <class T>
@@ -127,9 +128,10 @@ __global__ void __launch_bounds__(reduce_threads)
 }  // namespace
 
 cudaError_t load_peer_kernels() {
-    return load_kernels(flag_step_kernel, small_all_reduce_kernel, normed_all_reduce_kernel<BFloat16>,
-                        normed_all_reduce_kernel<Float16>, normed_all_reduce_kernel<float>,
-                        normed_all_reduce_kernel<Streamed>);
+    return load_kernels(flag_step_kernel, small_all_reduce_kernel<BFloat16>, small_all_reduce_kernel<Float16>,
+                        small_all_reduce_kernel<float>, small_all_reduce_kernel<Streamed>,
+                        normed_all_reduce_kernel<BFloat16>, normed_all_reduce_kernel<Float16>,
+                        normed_all_reduce_kernel<float>, normed_all_reduce_kernel<Streamed>);
 }
 
 cudaError_t launch_flag_step(const FlagStep& step, const WaitLimit& limit, cudaStream_t stream) {
@@ -138,15 +140,18 @@ cudaError_t launch_flag_step(const FlagStep& step, const WaitLimit& limit, cudaS
 }
 
 cudaError_t launch_small_all_reduce(const SmallAllReduce& job, const WaitLimit& limit, cudaStream_t stream) {
+    const DType dtype = job.term.dtype;
+    const bool aligned = job.term.aligned_rows && is_aligned(job.normed_sum());
     if (job.norm) {
-        const DType dtype = job.term.dtype;
-        auto* kernel =
-            visit_row_type(dtype, job.columns, job.term.aligned_rows && is_aligned(job.normed_sum()),
-                           [](auto type) { return &normed_all_reduce_kernel<decltype(type)>; });
+        auto* kernel = visit_row_type(dtype, job.columns, aligned,
+                                      [](auto type) { return &normed_all_reduce_kernel<decltype(type)>; });
         const int warps = row_warps(job.columns, dtype, ceil_div(job.rows, job.blocks));
         kernel<<<job.blocks, reduce_threads, 0, stream>>>(job, limit, warps);
     } else {
-        small_all_reduce_kernel<<<job.blocks, reduce_threads, 0, stream>>>(job, limit);
+        // It holds no rows, so only their last packet's width matters.
+        auto* kernel = visit_row_type(dtype, job.columns % packet_size, aligned,
+                                      [](auto type) { return &small_all_reduce_kernel<decltype(type)>; });
+        kernel<<<job.blocks, reduce_threads, 0, stream>>>(job, limit);
     }
     return cudaGetLastError();
 }
