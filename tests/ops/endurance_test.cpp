@@ -1,4 +1,6 @@
-// What a long job meets: full memory, many steps, many shapes, and a group that has failed.
+// What a long job meets: full memory, many steps, many shapes, several threads, and a group that has failed.
+
+#include <future>
 
 #include <malloc.h>
 
@@ -147,6 +149,28 @@ TEST_CASE("the plan cache is bounded, and forgets what was used least recently",
     CHECK(kept == 4096);
     CHECK(cache.find(key(0)) == 0);
     CHECK(cache.find(key(9'999)) == 9'999);
+}
+
+TEST_CASE("threads share a Context, each with its own group, stream and layer", "[endurance]") {
+    const Context job = spare_context(DeviceKind::cpu);
+    const auto train = [&](const Group& group) {
+        Stream stream = job.device().make_stream();
+        ParallelMlp mlp(group, {.in_features = 8, .up_bias = true, .down_bias = true});
+        const Tensor x({3, 8}, DType::f32, stream);
+        const Tensor y({3, 8}, DType::f32, stream);
+        fill_uniform(x, -1, 1, stream, {.seed = static_cast<std::uint64_t>(group.rank())});
+        for (int step = 0; step < 30; ++step) {
+            const auto overlap = std::array{Overlap::off, Overlap::ring, Overlap::peer}.at(step % 3);
+            mlp.backward(mlp.forward(x, y, stream, {.overlap = overlap}), y, y, stream,
+                         {.accumulate = step > 0});
+        }
+        return read(mlp.parameter("up.weight").gradient, stream);
+    };
+    const Values alone = train(job.world());
+    const Group second = job.world().split(0);
+    std::future<Values> beside = std::async(std::launch::async, train, second);
+    CHECK(train(job.world()) == alone);
+    CHECK(beside.get() == alone);
 }
 
 TEST_CASE("operators refuse a failed or destroyed group before they queue any work", "[endurance]") {

@@ -6,6 +6,7 @@
 #include "ops/domino_trial.hpp"
 #include "ops/gemm_case.hpp"
 #include "ops/layer_trial.hpp"
+#include "ops/norm_trial.hpp"
 #include "ops/peer_support.hpp"
 #include "ops/random_case.hpp"
 
@@ -177,6 +178,7 @@ TEST_CASE("random layers match the reference under random delays", "[property]")
             random.delay();
             trial.backward(batch, stream, {.overlap = random.among(strategies)});
         }
+        random.end_delays();
         trial.check(batch, stream);
     });
 }
@@ -194,6 +196,31 @@ TEST_CASE("random Domino stacks match the reference under random delays", "[prop
         StackTrial trial(stack, random.stream());
         random.delay(world());
         trial.step();
+        random.end_delays();
+        trial.check();
+    });
+}
+
+TEST_CASE("random norms match the reference under random delays", "[property]") {
+    for_random_cases(32, [](RandomCase& random) {
+        NormTrial trial(
+            {.source = random.among({NormSource::x, NormSource::terms, NormSource::row, NormSource::mlp}),
+             .rows = random.size(24),
+             .columns = random.between(32, 96),
+             .dtype = random.compute_type(),
+             .kind = random.among({NormKind::rms, NormKind::layer}),
+             .f32_parameters = random.one_in(3),
+             .residual = random.coin(),
+             .sequence_parallel = random.coin(),
+             .overlap = random.among(strategies),
+             .accumulate = random.one_in(3),
+             .in_place = random.one_in(3),
+             .layout = random.layout()},
+            random.stream());
+        trial.refill(1);
+        random.delay(world());
+        trial.step();
+        random.end_delays();
         trial.check();
     });
 }

@@ -45,6 +45,9 @@ public:
     /// time from now.
     void delay(const Group& group);
     void delay() { delay(group_); }
+    /// Waits until no delay is in flight. An MPI call of the test's own could otherwise deliver its messages,
+    /// in an order that ThreadSanitizer cannot see.
+    void end_delays() { side_stream_.synchronize(); }
 
 private:
     void maybe_hold_up(Stream& stream);
