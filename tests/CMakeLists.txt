@@ -5,6 +5,11 @@ list(FILTER sources EXCLUDE REGEX "^programs/")
 if(NOT WEFT_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "(^|/)cuda/")
 endif()
+set(WEFT_TEST_FILES ".*" CACHE STRING "A pattern for the NAME of each NAME_test.cpp to build")
+set(test_files ${sources})
+list(FILTER sources EXCLUDE REGEX "_test\\.cpp$")
+list(FILTER test_files INCLUDE REGEX "/(${WEFT_TEST_FILES})_test\\.cpp$")
+list(APPEND sources ${test_files})
 
 # The modules' private headers and the libraries behind them, but not their objects, which come from the archive.
 add_library(weft_private_headers INTERFACE)
