@@ -1,6 +1,7 @@
 #include "ops/domino_trial.hpp"
 #include "ops/layer_trial.hpp"
 #include "ops/norm_trial.hpp"
+#include "ops/peer_support.hpp"
 #include "support/catch.hpp"
 #include "support/cuda/graph.hpp"
 #include "support/environment.hpp"
@@ -8,7 +9,8 @@
 namespace weft::test {
 namespace {
 
-void check_replays(const LayerCase& layer_case) {
+/// `staging_bytes`, if given, must grow with the eager step.
+void check_replays(const LayerCase& layer_case, const std::function<std::int64_t()>& staging_bytes = {}) {
     INFO(to_string(layer_case));
     Stream stream = device().make_stream();
     Trial trial(layer_case, world(), stream);
@@ -26,7 +28,11 @@ void check_replays(const LayerCase& layer_case) {
         graph.replay();
         trial.check(batch, stream);
         if (seed == 2) {
+            const std::int64_t before = staging_bytes ? staging_bytes() : 0;
             trial.check_step(3 * layer_case.length, stream);  // A larger eager step between replays.
+            if (staging_bytes) {
+                CHECK(staging_bytes() > before);
+            }
         }
     }
 }
@@ -54,6 +60,38 @@ TEST_CASE("a captured step replays on new inputs", "[layers][gpu]") {
     replicated.sequence_parallel = false;
     replicated.residual_gradient = true;
     check_replays(replicated);
+}
+
+TEST_CASE("each layer's captured step replays under each strategy", "[layers][graphs][gpu]") {
+    const Overlap overlap = GENERATE(Overlap::automatic, Overlap::ring, Overlap::peer);
+    // Between them, these gather, reduce-scatter and all-reduce, in both passes.
+    const auto [type, sequence_parallel] = GENERATE(
+        table<LayerType, bool>({{LayerType::column, true}, {LayerType::row, true}, {LayerType::mlp, false}}));
+    check_replays({.type = type,
+                   .length = 35,
+                   .in = 64,
+                   .hidden = 192,
+                   .out = 64,
+                   .multiple_of = 8,
+                   .dtype = DType::bf16,
+                   .sequence_parallel = sequence_parallel,
+                   .overlap = overlap});
+}
+
+TEST_CASE("a captured step replays after an eager one has outgrown its peer memory",
+          "[layers][graphs][gpu]") {
+    need_peers();
+    const FreshPeerMemory memory;
+    check_replays({.length = 35,
+                   .in = 64,
+                   .hidden = 192,
+                   .out = 64,
+                   .multiple_of = 8,
+                   .dtype = DType::bf16,
+                   .activation = Activation::swiglu,
+                   .overlap = Overlap::peer,
+                   .path = GENERATE(GemmPath::automatic, GemmPath::hopper)},
+                  [&] { return memory->staging_bytes(); });
 }
 
 TEST_CASE("a captured Domino step replays on new inputs", "[domino][gpu]") {
