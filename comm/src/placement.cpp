@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <functional>
 #include <string>
@@ -20,6 +21,11 @@ std::uint64_t host_id() {
     return std::hash<std::string>{}(name.data() + boot_id);
 }
 
+std::uint32_t gpu_list_id() {
+    const char* const list = std::getenv("CUDA_VISIBLE_DEVICES");
+    return list != nullptr ? static_cast<std::uint32_t>(std::hash<std::string>{}(list)) : 0;
+}
+
 /// The first rank whose offer passes the test, or -1.
 int first_rank(std::span<const Offer> offers, bool (*test)(const Offer&)) {
     const auto found = std::find_if(offers.begin(), offers.end(), test);
@@ -35,6 +41,7 @@ Offer make_offer(const ContextOptions& options) {
     }
     if (offer.wish != Offer::Wish::cpu) {
         offer.visible_gpus = Device::cuda_count();
+        offer.gpu_list = gpu_list_id();
     }
     return offer;
 }
@@ -66,8 +73,9 @@ DeviceKind agree_on_kind(std::span<const Offer> offers, const Check& check) {
 
 int gpu_of(std::span<const Offer> offers, int rank) {
     const Offer& mine = offers[rank];
-    const auto local_rank = std::count_if(offers.begin(), offers.begin() + rank,
-                                          [&](const Offer& offer) { return offer.host == mine.host; });
+    const auto local_rank = std::count_if(offers.begin(), offers.begin() + rank, [&](const Offer& offer) {
+        return offer.host == mine.host && offer.gpu_list == mine.gpu_list;
+    });
     return mine.chosen_gpu >= 0 ? mine.chosen_gpu : static_cast<int>(local_rank % mine.visible_gpus);
 }
 

@@ -22,7 +22,7 @@ struct Offer {
     int chosen_gpu = -1;  ///< ContextOptions::gpu, if given.
     Wish wish = Wish::any;
     std::uint16_t may_share = 0;
-    std::uint32_t unused = 0;
+    std::uint32_t gpu_list = 0;  ///< Equal on ranks that the launcher has given the same list of GPUs.
 };
 
 /// This process's offer. It leaves CUDA alone if the options ask for the CPU.
@@ -30,8 +30,8 @@ Offer make_offer(const ContextOptions& options);
 
 DeviceKind agree_on_kind(std::span<const Offer> offers, const Check& check);
 
-/// The GPU ordinal of `rank`: its choice, or else its place among its host's ranks, modulo the GPUs that it
-/// sees.
+/// The GPU ordinal of `rank`: its choice, or else its place among the ranks of its host that have its list
+/// of GPUs, modulo their number.
 int gpu_of(std::span<const Offer> offers, int rank);
 
 /// Whether two ranks have one GPU. Throws if so, unless all ranks allow it.

@@ -39,6 +39,26 @@ TEST_CASE("A rank takes the GPU of its place on its machine", "[comm]") {
     CHECK(gpus == std::vector{0, 0, 1, 1, 0, 0, 6});
 }
 
+TEST_CASE("Ranks keep to the GPUs that their launcher gives them", "[comm]") {
+    // Where no two ranks have the same GPU, although all have the same ordinal.
+    const Offers one_each{{.host = 1, .visible_gpus = 1, .gpu_list = 10},
+                          {.host = 1, .visible_gpus = 1, .gpu_list = 11}};
+    // A control group renumbers each task's GPUs, so all have the list "0".
+    const Offers renumbered(2, {.host = 1, .visible_gpus = 1, .gpu_list = 10});
+    for (const Offers& offers : {one_each, renumbered}) {
+        CHECK(gpu_of(offers, 0) == 0);
+        CHECK(gpu_of(offers, 1) == 0);
+    }
+
+    // Ranks take the sockets in turn, and each sees its own socket's GPUs.
+    const Offer left{.host = 1, .visible_gpus = 2, .gpu_list = 10};
+    const Offer right{.host = 1, .visible_gpus = 2, .gpu_list = 11};
+    const Offers by_socket{left, right, left, right};
+    for (int rank = 0; rank < 4; ++rank) {
+        CHECK(gpu_of(by_socket, rank) == rank / 2);
+    }
+}
+
 TEST_CASE("Sharing a GPU needs every rank's consent", "[comm]") {
     const detail::Check check("Context");
     const Offer allows{.may_share = 1};

@@ -116,3 +116,8 @@ def test_a_write_that_fails_halfway_keeps_the_old_output(weft: Launcher) -> None
         weft.command("row --device cpu", 1), lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     )
     assert "cannot write: File too large" in message
+
+
+def test_srun_tasks_that_mpi_has_not_joined(weft: Launcher) -> None:
+    message = weft.refusal(["env", "SLURM_STEP_NUM_TASKS=4", *weft.command("mlp", 1)])
+    assert "srun started 4 tasks" in message
