@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 
 # What the tools share. Linking it gives "common/tool.hpp", the library's public headers and fmt.
-add_library(weft_tools_common STATIC common/flags.cpp common/tool.cpp common/verdict.cpp)
+add_library(weft_tools_common STATIC common/flags.cpp common/tool.cpp common/trace_flag.cpp common/verdict.cpp)
 weft_set_build_options(weft_tools_common)
 target_include_directories(weft_tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(weft_tools_common PUBLIC weft::weft fmt::fmt PRIVATE CLI11::CLI11 MPI::MPI_CXX)

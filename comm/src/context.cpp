@@ -30,12 +30,13 @@ void check_options(const ContextOptions& options) {
     environment_checks_calls();
 }
 
-ContextState::ContextState(std::shared_ptr<Link> link, const ContextOptions& options)
+ContextState::ContextState(std::shared_ptr<Link> link, const ContextOptions& options,
+                           const BorrowTransport& borrow)
     : link_(std::move(link)),
       job_(std::make_shared<Job>(link_->rank(), options.timeout)),
       world_(make_world(*link_, job_)) {
     try {
-        connect(options);
+        connect(options, borrow);
     } catch (...) {
         close(/*abandon=*/true);
         throw;
@@ -47,7 +48,7 @@ ContextState::~ContextState() {
     close(/*abandon=*/std::uncaught_exceptions() > exceptions_at_start_);
 }
 
-void ContextState::connect(const ContextOptions& options) {
+void ContextState::connect(const ContextOptions& options, const BorrowTransport& borrow) {
     GroupState& world = world_.state();
     const Check check(operation_name, job_->host_device());
     link_->connect(Deadline({world.roster(), operation_name}));
@@ -65,12 +66,12 @@ void ContextState::connect(const ContextOptions& options) {
 
     if (on_gpu && link_->size() > 1) {
         shares_gpus_ = check_sharing(offers, job_->places(), check);
-        if (shares_gpus_) {
+        if (shares_gpus_ && !borrow) {
             prepare_to_share_gpus(std::all_of(offers.begin(), offers.end(),
                                               [&](const Offer& offer) { return offer.host == place.host; }));
         }
         watchdog_ = std::make_unique<Watchdog>(job_);
-        world.add_lane(device, make_gpu_transport(world, *watchdog_));
+        world.add_lane(device, borrow ? borrow(world, *watchdog_) : make_gpu_transport(world, *watchdog_));
     }
     // One rank is enough, since a launcher may not pass the environment on to other machines.
     const int wish = options.check_calls || environment_checks_calls() ? 1 : 0;

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <memory>
 
 #include <weft/context.hpp>
 
 #include "host/link.hpp"
+#include "transport.hpp"
 #include "watchdog.hpp"
 
 namespace weft::detail {
@@ -13,11 +15,15 @@ namespace weft::detail {
 /// Throws InvalidArgument for options that are wrong on any machine.
 void check_options(const ContextOptions& options);
 
+/// Stands in for make_gpu_transport.
+using BorrowTransport = std::function<std::unique_ptr<Transport>(GroupState& world, Watchdog& watchdog)>;
+
 /// Brings a job up over a link, and takes it down.
 class ContextState {
 public:
     /// Collective.
-    ContextState(std::shared_ptr<Link> link, const ContextOptions& options);
+    ContextState(std::shared_ptr<Link> link, const ContextOptions& options,
+                 const BorrowTransport& borrow = {});
     ContextState(const ContextState&) = delete;
     ContextState& operator=(const ContextState&) = delete;
     ~ContextState();
@@ -27,7 +33,7 @@ public:
     bool shares_gpus() const { return shares_gpus_; }
 
 private:
-    void connect(const ContextOptions& options);
+    void connect(const ContextOptions& options, const BorrowTransport& borrow);
     void close(bool abandon) noexcept;
 
     std::shared_ptr<Link> link_;

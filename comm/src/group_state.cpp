@@ -8,6 +8,7 @@
 
 #include "peer/peer_memory.hpp"
 #include "pending.hpp"
+#include "span_recorder.hpp"
 #include "unwinding.hpp"
 
 namespace weft::detail {
@@ -144,6 +145,9 @@ GroupState::Call::Call(GroupState& group, std::string_view name, Stream& origin)
 }
 
 GroupState::Call::~Call() {
+    if (is_forked_) {
+        end_span((lane_ != nullptr ? lane_->stream : origin_).backend());
+    }
     // Still forked means that queuing threw half way. The other ranks will wait for a call that never comes,
     // and would pair it with the next one.
     if (is_forked_ && lane_ != nullptr) {
@@ -175,10 +179,12 @@ Stream& GroupState::Call::fork() {
     is_forked_ = true;
     operation_.sequence = ++group_.calls_;
     if (lane_ == nullptr) {
+        begin_span(operation_.name, origin_.backend());
         return origin_;
     }
     ready_ = std::make_shared<Event>(origin_.record());
     wait_for_success(lane_->stream, *ready_, origin_.device().backend().failure());
+    begin_span(operation_.name, lane_->stream.backend());
     return lane_->stream;
 }
 
@@ -199,6 +205,7 @@ Pending GroupState::Call::finish() {
         lane_->last_done = done;
     }
     is_forked_ = false;
+    end_span(stream.backend());
     return make_pending(std::move(done), stream.device(), origin_, is_captured);
 }
 

@@ -4,6 +4,7 @@
 
 #include "backend.hpp"
 #include "check.hpp"
+#include "lent_memory.hpp"
 
 namespace weft {
 
@@ -14,7 +15,10 @@ Buffer::Buffer(std::int64_t bytes, Stream& stream) {
     if (bytes == 0) {
         return;
     }
-    data_ = stream.backend().allocate(bytes);
+    // Only the back end's pool can keep memory for as long as a graph lives.
+    detail::LentMemory* const lent = detail::LentMemory::of(device);
+    data_ = lent != nullptr && !stream.backend().is_capturing() ? lent->allocate(bytes, stream)
+                                                                : stream.backend().allocate(bytes);
     if (data_ == nullptr) {
         check.fail<OutOfMemory>("{} is out of memory: {} bytes wanted, with {} in use by Weft",
                                 device.location(), bytes, device.memory_usage().in_use);
@@ -39,7 +43,10 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
 
 Buffer::~Buffer() {
     if (data_ != nullptr) {
-        stream_->deallocate(data_);
+        detail::LentMemory* const lent = detail::LentMemory::of(stream_->device());
+        if (lent == nullptr || !lent->deallocate(data_, bytes_, Stream(stream_))) {
+            stream_->deallocate(data_);
+        }
         stream_->device().backend().count_memory(-bytes_);
     }
 }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include <weft/fill.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "backend.hpp"
 #include "check.hpp"
@@ -32,6 +33,7 @@ void sum_in_order(std::span<const TensorView> terms, const TensorView& total, St
         return;
     }
 
+    const TraceScope scope("sum", stream);
     constexpr std::size_t batch = StreamBackend::max_sum_terms;
     std::span<TensorView> left = present;
     const Tensor running = left.size() > batch ? Tensor(output.shape(), DType::f32, stream) : Tensor();

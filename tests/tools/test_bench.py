@@ -1,11 +1,14 @@
 """weft-bench's checks, output and refusals. Nothing here asserts a speed."""
 
 import json
+import os
+import pty
+import subprocess
 from dataclasses import replace
 from typing import Any
 
 import pytest
-from launcher import MPIRUN, Launcher
+from launcher import ENVIRONMENT, MPIRUN, TIME_LIMIT, Launcher
 
 SHAPE = "--tokens 97 --width 80 --hidden 72"
 
@@ -109,6 +112,35 @@ def test_domino_reports_the_share_that_it_hides(bench: Launcher) -> None:
 
 def test_info_lists_the_presets(bench: Launcher) -> None:
     assert report(bench, "info")["mlp_presets"]["gpt2"]["hidden"] == 3072
+
+
+@pytest.mark.quick
+def test_info_describes_the_job(bench: Launcher) -> None:
+    info = report(bench, "info", 2)
+    assert len(info["ranks"]) == 2
+    assert info["peer_memory"] == "available"
+    assert info["strategies"]["gpt2"]["overlap"] == ("ring" if info["shares_gpus"] else "peer")
+    assert "too few rows" in info["strategies"]["llama-8b-tp8-decode"]["reason"]
+
+
+def test_progress_goes_to_a_terminal_and_is_erased(bench: Launcher) -> None:
+    screen, terminal = pty.openpty()
+    job = subprocess.run(
+        command(bench, f"mlp {SHAPE} --rounds 100"),
+        cwd=bench.folder,
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        timeout=TIME_LIMIT,
+        check=True,
+    )
+    os.set_blocking(screen, False)
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert b"mlp: 1 of 1" in shown
+    assert shown.endswith(b"\r\033[K")
+    assert b"\r" not in job.stdout
 
 
 @pytest.mark.parametrize(

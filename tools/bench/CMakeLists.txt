@@ -3,7 +3,7 @@ set(reference_folder ${PROJECT_SOURCE_DIR}/tests)
 
 add_executable(weft-bench
   main.cpp settings.cpp platform.cpp expectation.cpp contest.cpp report.cpp workload.cpp
-  ranks.cpp strategies.cpp overlap_suites.cpp small_all_reduce_suite.cpp
+  info.cpp progress.cpp ranks.cpp strategies.cpp overlap_suites.cpp small_all_reduce_suite.cpp
   mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
   collective_kinds.cpp collectives_suite.cpp
   clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp

@@ -7,6 +7,7 @@
 #include <mpi.h>
 
 #include <weft/error.hpp>
+#include <weft/trace_scope.hpp>
 
 namespace weft::bench {
 namespace {
@@ -167,7 +168,10 @@ Outcome hold(const Contest& contest, const Session& session) {
         }
         result.fault = agree_on_fault(result.fault, session.job.world());
         if (result.fault.empty()) {
-            steps.push_back(std::move(step));
+            steps.emplace_back([&variant, &session, step = std::move(step)] {
+                const TraceScope scope(variant.name, session.stream);
+                step();
+            });
         }
         outcome.results.push_back(std::move(result));
     }

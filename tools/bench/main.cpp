@@ -7,6 +7,8 @@
 
 #include <weft/error.hpp>
 
+#include "common/trace_flag.hpp"
+#include "progress.hpp"
 #include "report.hpp"
 #include "suite.hpp"
 
@@ -24,6 +26,7 @@ public:
         }
         flags.choice("SUITE", suite_, suites, "What to time; info describes the machine");
         settings_.declare(flags);
+        trace_.declare(flags);
     }
 
     void validate(const tools::Flags& flags) {
@@ -31,7 +34,7 @@ public:
         allowed.insert(allowed.end(), {"SUITE", "--device", "--json"});
         if (!is_info()) {
             allowed.insert(allowed.end(), {"--preset", "--tokens", "--width", "--hidden", "--dtype",
-                                           "--variants", "--seconds", "--rounds", "--graph"});
+                                           "--variants", "--seconds", "--rounds", "--graph", "--trace"});
         }
         for (const std::string& flag : flags.given()) {
             if (std::ranges::find(allowed, flag) == allowed.end() || suite_.refuses(flag)) {
@@ -40,6 +43,10 @@ public:
         }
         for (const std::string& variant : split_list(settings_.variants)) {
             index_of("--variants", variant, suite_.variants);
+        }
+        trace_.refuse_overwriting("--json", settings_.json);
+        if (trace_.is_given() && !settings_.graph) {
+            settings_.graph = false;  // A trace cannot see into a graph.
         }
         if (!is_info()) {
             entries_ = suite_.entries(settings_);
@@ -53,20 +60,25 @@ public:
         std::optional<Report> report;
         if (job.is_root()) {
             report.emplace(suite_.name, session);
-            if (is_info()) {
-                report->add_info();
-            } else if (job.device().kind() == DeviceKind::cpu && !suite_.refuses("--tokens") &&
-                       settings_.tokens.empty()) {
+            if (!is_info() && job.device().kind() == DeviceKind::cpu && !suite_.refuses("--tokens") &&
+                settings_.tokens.empty()) {
                 fmt::print(stderr,
                            "Note: presets are sized for a GPU. On the CPU, prefer --tokens, --width and "
                            "--hidden.\n");
             }
         }
         job.rendezvous();
+        if (is_info()) {
+            const JobInfo info = describe_job(session);
+            if (report) {
+                report->add_info(info);
+            }
+        }
 
+        std::optional<Trace> timeline = trace_.start(job);
         bool all_correct = true;
-        for (const Entry& entry : entries_) {
-            const Outcome outcome = entry(session);
+        for (std::size_t index = 0; index < entries_.size(); ++index) {
+            const Outcome outcome = run_entry(index, session);
             if (outcome.results.empty()) {
                 throw InvalidArgument(fmt::format("--variants {} names none that runs on {}",
                                                   settings_.variants, to_string(job.device().location())));
@@ -77,13 +89,23 @@ public:
                 report->add(outcome);
             }
         }
+        trace_.finish(std::move(timeline), job);
         return all_correct ? tools::exit_success : tools::exit_failed;
     }
 
 private:
     bool is_info() const { return suite_.entries == nullptr; }
 
+    Outcome run_entry(std::size_t index, const Session& session) const {
+        std::optional<Progress> progress;
+        if (session.job.is_root()) {
+            progress.emplace(fmt::format("{}: {} of {}", suite_.name, index + 1, entries_.size()));
+        }
+        return entries_[index](session);
+    }
+
     Suite suite_;
+    tools::TraceFlag trace_;
     Settings settings_;
     std::vector<Entry> entries_;
 };

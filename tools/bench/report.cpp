@@ -176,13 +176,18 @@ void Report::add(const Outcome& outcome) {
     }
     std::fflush(stdout);
     outcomes_.push_back(outcome);
-    write_json(/*with_presets=*/false);
+    write_json(/*info=*/nullptr);
 }
 
-void Report::add_info() {
+void Report::add_info(const JobInfo& info) {
     Table facts{{"visible_gpus", std::to_string(Device::cuda_count())}};
     for (const auto& [name, value] : session_.platform.facts()) {
         facts.push_back({name, value});
+    }
+    facts.push_back({"mpi", info.mpi});
+    facts.push_back({"peer_memory", info.peer_memory});
+    for (std::size_t rank = 0; rank < info.ranks.size(); ++rank) {
+        facts.push_back({fmt::format("rank {}", rank), info.ranks[rank]});
     }
     print_aligned(facts);
     Table presets;
@@ -191,10 +196,16 @@ void Report::add_info() {
     }
     fmt::print("\nMLP presets:\n");
     print_aligned(presets);
-    write_json(/*with_presets=*/true);
+    Table strategies;
+    for (const JobInfo::Strategy& strategy : info.strategies) {
+        strategies.push_back({strategy.preset, strategy.overlap, strategy.reason});
+    }
+    fmt::print("\nTheir overlap on these ranks, under sequence parallelism:\n");
+    print_aligned(strategies);
+    write_json(&info);
 }
 
-void Report::write_json(bool with_presets) const {
+void Report::write_json(const JobInfo* info) const {
     const std::string& path = session_.settings.json;
     if (path.empty()) {
         return;
@@ -211,7 +222,14 @@ void Report::write_json(bool with_presets) const {
             document["rows"].push_back(to_json(suite_, session_.settings.dtype, outcome, result));
         }
     }
-    if (with_presets) {
+    if (info != nullptr) {
+        document["machine"]["mpi"] = info->mpi;
+        document["peer_memory"] = info->peer_memory;
+        document["ranks"] = info->ranks;
+        for (const JobInfo::Strategy& strategy : info->strategies) {
+            document["strategies"][strategy.preset] = {{"overlap", strategy.overlap},
+                                                       {"reason", strategy.reason}};
+        }
         for (const MlpShape& preset : mlp_presets()) {
             document["mlp_presets"][preset.name] = to_json(preset.description());
         }

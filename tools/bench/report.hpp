@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "contest.hpp"
+#include "info.hpp"
 
 namespace weft::bench {
 
@@ -15,11 +16,11 @@ public:
     Report(std::string suite, const Session& session);
 
     void add(const Outcome& outcome);
-    /// Describes the machine and lists the MLP presets, in place of results.
-    void add_info();
+    /// Describes the machine and the job, and lists the MLP presets, in place of results.
+    void add_info(const JobInfo& info);
 
 private:
-    void write_json(bool with_presets) const;
+    void write_json(const JobInfo* info) const;
 
     std::string suite_;
     const Session& session_;

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "common/trace_flag.hpp"
 #include "run/operators.hpp"
 
 namespace weft::tools {
@@ -60,14 +61,16 @@ void declare(Flags& flags, Operator& chosen, Request& request) {
     flags.positive("--epsilon", request.epsilon, "sinkhorn: the temperature (default: 0.5)");
 }
 
-void validate(const Flags& flags, const Operator& chosen, const Request& request) {
-    const std::set<std::string> for_all{"OP", "--in", "--out", "--dtype", "--device"};
+void validate(const Flags& flags, const Operator& chosen, const Request& request, const TraceFlag& trace) {
+    const std::set<std::string> for_all{"OP", "--in", "--out", "--dtype", "--device", "--trace"};
     for (const std::string& flag : flags.given()) {
         require(for_all.contains(flag) || chosen.flags.contains(flag), "{} does not apply to {}", flag,
                 chosen.name);
     }
     require(!request.in.empty(), "--in is required");
     require(!request.out.empty(), "--out is required");
+    trace.refuse_overwriting("--in", request.in);
+    trace.refuse_overwriting("--out", request.out);
     require(!request.model || request.layer, "--model needs --layer");
     require(request.model || !request.layer, "--layer needs --model");
     require(!request.model || !request.activation,
@@ -82,7 +85,7 @@ void require_out_folder(const Request& request) {
             request.out, folder.native());
 }
 
-int run(const Job& job, const Operator& chosen, const Request& request) {
+int run(const Job& job, const Operator& chosen, const Request& request, const TraceFlag& trace) {
     Stream stream = job.device().make_stream();
     Inputs inputs(request.in);
     if (job.is_root()) {
@@ -92,9 +95,11 @@ int run(const Job& job, const Operator& chosen, const Request& request) {
     job.rendezvous();
 
     Outputs outputs;
+    std::optional<Trace> timeline = trace.start(job);
     chosen.run({request, job, stream, inputs, outputs});
     stream.synchronize();
     job.rendezvous();  // No file appears unless all ranks have succeeded.
+    trace.finish(std::move(timeline), job);
 
     if (job.is_root()) {
         outputs.write(request.out, stream);
@@ -124,10 +129,15 @@ int main(int argc, char** argv) {
                 SIG_IGN);  // A limit on file size then fails the write, which cleans up after itself.
     Operator chosen;
     Request request;
+    TraceFlag trace;
     return run_tool(argc, argv,
                     {.name = "weft-run",
                      .description = "Runs one tensor-parallel operator on tensors from a safetensors file.",
-                     .declare = [&](Flags& flags) { declare(flags, chosen, request); },
-                     .validate = [&](const Flags& flags) { validate(flags, chosen, request); },
-                     .run = [&](const Job& job) { return run(job, chosen, request); }});
+                     .declare =
+                         [&](Flags& flags) {
+                             declare(flags, chosen, request);
+                             trace.declare(flags);
+                         },
+                     .validate = [&](const Flags& flags) { validate(flags, chosen, request, trace); },
+                     .run = [&](const Job& job) { return run(job, chosen, request, trace); }});
 }

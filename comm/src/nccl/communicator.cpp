@@ -104,6 +104,11 @@ void Communicator::connect(const ncclUniqueId& id, const Operation& operation) {
     });
 }
 
+void Communicator::borrow(ncclComm_t handle) {
+    handle_ = handle;
+    is_borrowed_ = true;
+}
+
 void Communicator::split(const SplitPlan& plan, Communicator* child) {
     // One of NCCL's threads fills this in later, so it is leaked if the wait is given up.
     auto result = std::make_unique<ncclComm_t>(nullptr);
@@ -188,6 +193,11 @@ void Communicator::close(bool abandon) noexcept {
 
 void Communicator::start_teardown(bool abort) noexcept {
     if (handle_ == nullptr) {
+        return;
+    }
+    if (is_borrowed_) {
+        // The monitor's word leaks: freeing it would wait for all of the owner's work on the GPU.
+        handle_ = nullptr;
         return;
     }
     const Job& job = *roster_->job;

@@ -23,11 +23,13 @@ public:
     /// Makes NCCL calls on the communicator and the stream, and returns the first error.
     using Calls = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
 
-    /// Unusable until connect(), or another's split(), has returned.
+    /// Unusable until connect(), borrow(), or another's split(), has returned.
     explicit Communicator(const std::shared_ptr<const Roster>& roster);
 
     /// Collective, and waits on the host.
     void connect(const ncclUniqueId& id, const Operation& operation);
+    /// Works on a communicator that stays the caller's, and so is never destroyed or aborted here.
+    void borrow(ncclComm_t handle);
     /// Collective, and waits on the host. `child` is null on ranks that join no group.
     void split(const SplitPlan& plan, Communicator* child);
 
@@ -55,6 +57,7 @@ private:
     ReplayMonitor replays_;
     std::mutex mutex_;
     ncclComm_t handle_ = nullptr;
+    bool is_borrowed_ = false;
     std::future<void> teardown_;
 };
 

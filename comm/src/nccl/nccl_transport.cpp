@@ -1,3 +1,5 @@
+#include "nccl/nccl_transport.hpp"
+
 #include <bit>
 #include <cstdlib>
 #include <random>
@@ -7,7 +9,6 @@
 #include <unistd.h>
 
 #include "cuda/cuda_support.hpp"
-#include "gpu_transport.hpp"
 #include "nccl/communicator.hpp"
 
 namespace weft::detail {
@@ -86,6 +87,11 @@ public:
 
     void connect(const ncclUniqueId& id, const Operation& operation) {
         communicator_->connect(id, operation);
+        watchdog_.watch(communicator_);
+    }
+
+    void borrow(ncclComm_t handle) {
+        communicator_->borrow(handle);
         watchdog_.watch(communicator_);
     }
 
@@ -213,6 +219,13 @@ std::unique_ptr<Transport> make_gpu_transport(GroupState& world, Watchdog& watch
     id = world.gather_values(operation.name, id).front();
     auto transport = std::make_unique<NcclTransport>(world.roster(), watchdog);
     transport->connect(id, operation);
+    return transport;
+}
+
+std::unique_ptr<Transport> borrow_nccl_transport(const std::shared_ptr<const Roster>& roster, ncclComm_t nccl,
+                                                 Watchdog& watchdog) {
+    auto transport = std::make_unique<NcclTransport>(roster, watchdog);
+    transport->borrow(nccl);
     return transport;
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <weft/copy.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "peer/absent_peers.hpp"
 #include "pending.hpp"
@@ -87,6 +88,7 @@ void GatherExchange::start(const TensorView& shard, const TensorView& whole, con
     }
     PeerBackend& backend = memory().backend();
     const TensorView outbox(region().of(rank()), shard.dtype(), shard.shape(), shard.location());
+    const TraceScope offer("peer offer", stream());
     begin();
     copy(shard, outbox, stream());
     // Waiting here rather than on the lane leaves the lane nothing that needs an SM.
@@ -97,6 +99,7 @@ void GatherExchange::start(const TensorView& shard, const TensorView& whole, con
     for (int distance = 1; distance < size(); ++distance) {
         const int peer = (rank() + size() - distance) % size();
         const TensorView target = whole.rows(rows.range(peer));
+        const TraceScope pull("peer pull", lane);
         if (AbsentPeers* absent = memory().absent()) {
             absent->trade(outbox, target, peer, lane);
         } else if (target.bytes() > 0) {
@@ -138,6 +141,7 @@ void ScatterExchange::send(int owner, const TensorView& term, std::int64_t own_b
 
 void ScatterExchange::put(int owner, const TensorView& term, std::int64_t own_bytes) {
     Stream& lane = memory().lane();
+    const TraceScope scope("peer push", lane);
     if (is_staged()) {
         const int source = (2 * rank() + size() - owner) % size();
         const TensorView incoming(region().of(rank()), DType::u8, {own_bytes}, term.location());
@@ -150,6 +154,7 @@ void ScatterExchange::put(int owner, const TensorView& term, std::int64_t own_by
 }
 
 void ScatterExchange::await_slots() {
+    const TraceScope scope("peer wait", stream());
     if (is_staged()) {
         join_lane();
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <weft/trace_scope.hpp>
+
 #include "backend.hpp"
 #include "peer/absent_peers.hpp"
 
@@ -269,6 +271,7 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
         job.controls[rank] = control(rank);
     }
     begin_use(small_, stream);
+    const TraceScope scope("small all-reduce", stream);
     backend_->run(job, stream);
     end_use(small_, stream);
 }

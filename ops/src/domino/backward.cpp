@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <optional>
 
+#include <weft/trace_scope.hpp>
+
 #include "domino/schedule.hpp"
 #include "layers/column_problems.hpp"
 #include "layers/mlp_parts.hpp"
@@ -156,6 +158,7 @@ private:
 
 void stack_backward(const Stack& stack, Saved& saved, const TensorView& dy, const TensorView& dx,
                     Stream& stream, const DominoBackwardOptions& options) {
+    const TraceScope scope(domino_kind.backward, stream);
     const BackwardOptions defaults;
     BackwardCall backward(domino_kind, saved, stream, defaults);
     backward.check.that(backward.state.layer == stack.identity, "the saved state comes from another stack");

@@ -1,5 +1,7 @@
 #include <utility>
 
+#include <weft/trace_scope.hpp>
+
 #include "domino/schedule.hpp"
 #include "layers/column_problems.hpp"
 #include "layers/mlp_parts.hpp"
@@ -125,6 +127,7 @@ void check_differentiable(const Check& check, const Stack& stack) {
 
 Saved stack_forward(const Stack& stack, const TensorView& x, const TensorView& y, Stream& stream,
                     const DominoForwardOptions& options) {
+    const TraceScope scope(domino_kind.forward, stream);
     const Check check = check_call(domino_kind.forward, stack.group(), stream);
     const Tokens tokens = Tokens::of_whole(check, stack.group(), Spread::replicated, "x", x, std::nullopt);
     check.dtype("x", x, stack.blocks.front().dtype);

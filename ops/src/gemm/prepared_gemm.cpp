@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <weft/fill.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "gemm/engine.hpp"
 #include "gemm/problem_views.hpp"
@@ -88,6 +89,11 @@ struct PreparedGemm::Steps {
         return one_launch != nullptr;
     }
 
+    void launch(std::size_t step, std::string_view name, Stream& stream) const {
+        const TraceScope scope(name, stream);
+        plans[step].run(*engine, tasks[step], stream);
+    }
+
     Engine* engine = nullptr;
     FlaggedSchedule* one_launch = nullptr;
     RowSchedule* schedule = nullptr;
@@ -125,7 +131,7 @@ PreparedGemm::~PreparedGemm() = default;
 void PreparedGemm::run(Stream& stream) {
     if (steps_->one_launch != nullptr) {
         steps_->one_launch->before_launch(stream);
-        steps_->plans.front().run(*steps_->engine, steps_->tasks.front(), stream);
+        steps_->launch(0, "gemm on flags", stream);
         steps_->one_launch->after_launch(stream);
         return;
     }
@@ -141,7 +147,7 @@ void PreparedGemm::run(Stream& stream) {
         if (scheduled) {
             schedule->acquire(step, stream);
         }
-        steps_->plans[step].run(*steps_->engine, steps_->tasks[step], stream);
+        steps_->launch(step, "gemm", stream);
         if (scheduled) {
             schedule->release(step, stream);
         }

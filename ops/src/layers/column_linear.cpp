@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <weft/linear.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "layers/column_backward.hpp"
 #include "layers/column_problems.hpp"
@@ -126,6 +127,7 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
                             const std::vector<LinearTensors>& tensors, const std::vector<TensorView>& ys,
                             Stream& stream, const ForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(column_kind.forward, stream);
     const Check check = check_forward(column_kind, group, stream, options);
     check_counts(check, tensors.size(), "ys", ys.size());
     check.that(!options.residual, "a column-parallel layer takes no residual");
@@ -164,6 +166,7 @@ void column_linear_backward(Saved&& saved, const std::vector<LinearTensors>& ten
                             const std::vector<TensorView>& dys, const TensorView& dx, Stream& stream,
                             const BackwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(column_kind.backward, stream);
     BackwardCall call(column_kind, saved, stream, options);
     check_backward(call, tensors, dys, dx, options);
 

@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include <weft/trace_scope.hpp>
+
 #include "layers/column_backward.hpp"
 #include "layers/mlp_parts.hpp"
 
@@ -180,6 +182,7 @@ private:
 
 void mlp_backward(Saved&& saved, const MlpTensors& tensors, const TensorView& dy, const TensorView& dx,
                   Stream& stream, const BackwardOptions& options) {
+    const TraceScope scope(detail::mlp_kind.backward, stream);
     detail::BackwardCall call(detail::mlp_kind, saved, stream, options);
     const detail::MlpSizes sizes = detail::check_backward(call, tensors, dy, dx, options);
     detail::MlpBackward backward(call, tensors, sizes.hidden, dy, dx, stream, options);

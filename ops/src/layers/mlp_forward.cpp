@@ -1,5 +1,7 @@
 #include <utility>
 
+#include <weft/trace_scope.hpp>
+
 #include "layers/mlp_parts.hpp"
 #include "norm/calls.hpp"
 
@@ -8,6 +10,7 @@ namespace weft {
 Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& tensors, const TensorView& y,
                   Stream& stream, const ForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(mlp_kind.forward, stream);
     const Check check = check_forward(mlp_kind, group, stream, options);
     const Tokens tokens = Tokens::of_own(check, group, spread_of(options), "x", x, options.total_tokens);
     Operands operands(check, "x", x);

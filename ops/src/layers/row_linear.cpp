@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <weft/linear.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "layers/layer_state.hpp"
 #include "layers/parameter_gradients.hpp"
@@ -41,6 +42,7 @@ std::unique_ptr<LayerState> make_state(const Group& group, const LinearOptions& 
 Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTensors& tensors,
                          const TensorView& y, Stream& stream, const ForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(row_kind.forward, stream);
     const Check check = check_forward(row_kind, group, stream, options);
     const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "x", x, options.total_tokens);
     Operands operands(check, "x", x);
@@ -62,6 +64,7 @@ Saved row_linear_forward(const Group& group, const TensorView& x, const LinearTe
 Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, const LinearTensors& tensors,
                                    const TensorView& term, Stream& stream, const ForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(row_kind.forward, stream);
     const Check check = check_forward(row_kind, group, stream, options);
     check.that(!options.residual, "the unreduced form takes no residual: add it after the reduction");
     check.that(!options.norm, "the unreduced form takes no norm: pass its term to Norm::reduce_and_forward");
@@ -78,6 +81,7 @@ Saved row_linear_forward_unreduced(const Group& group, const TensorView& x, cons
 void row_linear_backward(Saved&& saved, const LinearTensors& tensors, const TensorView& dy,
                          const TensorView& dx, Stream& stream, const BackwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(row_kind.backward, stream);
     BackwardCall call(row_kind, saved, stream, options);
     const Shape shape = check_tensors(call.operands, Pass::backward, tensors);
     call.check.shape("x", call.x, call.tokens.whole_shape(shape[1]));

@@ -4,6 +4,7 @@
 
 #include <weft/fill.hpp>
 #include <weft/norm.hpp>
+#include <weft/trace_scope.hpp>
 
 #include "gemm/engine.hpp"
 #include "layers/layer_state.hpp"
@@ -166,6 +167,7 @@ Saved with_fused_norm(Saved saved, const TensorView& y, const ForwardOptions& op
 Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& tensors,
                    const TensorView& normed, Stream& stream, const NormForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(norm_kind.forward, stream);
     const Check check = check_call(norm_kind.forward, group, stream);
     const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "x", x, std::nullopt);
     check_forward_tensors(check, "x", x, tensors, normed, x.shape(), options);
@@ -181,6 +183,7 @@ Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& t
 Saved reduce_and_norm_forward(const Group& group, const TensorView& term, const NormTensors& tensors,
                               const TensorView& normed, Stream& stream, const NormForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(norm_kind.forward, stream);
     const Check check = check_call(norm_kind.forward, group, stream);
     const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "term", term, std::nullopt);
     check_forward_tensors(check, "term", term, tensors, normed, tokens.own_shape(term.size(-1)), options);
@@ -199,6 +202,7 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& term, const 
 void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& d_normed,
                    const TensorView& d_sum, Stream& stream, const BackwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(norm_kind.backward, stream);
     BackwardCall call(norm_kind, saved, stream, options);
     const std::int64_t features = call.x.size(-1);
     check_weight(call.operands, tensors, features);

@@ -1,5 +1,7 @@
 // The public pipelines, in their schedule form and with callbacks.
 
+#include <weft/trace_scope.hpp>
+
 #include "gemm/prepared_gemm.hpp"
 #include "pipeline/operands.hpp"
 #include "pipeline/pipelines.hpp"
@@ -76,6 +78,7 @@ void run(const Pipelines& pipelines, const PipelineCallback& callback, Stream& s
             step.views.push_back(pipeline->buffer().rows(step.rows));
         }
         if (!step.rows.empty()) {
+            const TraceScope scope("callback", stream);
             callback(step);
         }
         for (const auto& pipeline : pipelines) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <weft/fill.hpp>
+#include <weft/trace_scope.hpp>
 #include <weft/vocabulary.hpp>
 
 #include "layers/layer_state.hpp"
@@ -40,6 +41,7 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
                         const TensorView& weight, const TensorView& y, Stream& stream,
                         const ForwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(embedding_kind.forward, stream);
     const Check check = check_forward(embedding_kind, group, stream, options);
     check.that(!options.residual, "an embedding takes no residual");
     const Range own = own_ids(check, group, vocabulary);
@@ -72,6 +74,7 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
 void embedding_backward(Saved&& saved, const Partition& vocabulary, const TensorView& dy,
                         const TensorView& weight_gradient, Stream& stream, const BackwardOptions& options) {
     using namespace detail;
+    const TraceScope scope(embedding_kind.backward, stream);
     const SavedState& state = state_of(saved, embedding_kind, stream);
     const Group& group = state.tokens.group();
     const Check check = check_call(embedding_kind.backward, group, stream);

@@ -1,5 +1,6 @@
 // Cross-entropy and argmax. Each reads this rank's logits once, and makes one small collective call.
 
+#include <weft/trace_scope.hpp>
 #include <weft/vocabulary.hpp>
 
 #include "layers/calls.hpp"
@@ -51,6 +52,7 @@ Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, con
                             const TensorView& targets, const TensorView& losses, Stream& stream,
                             const CrossEntropyOptions& options) {
     using namespace detail;
+    const TraceScope scope(loss_kind.forward, stream);
     const Check check = check_call(loss_kind.forward, group, stream);
     check.that(options.label_smoothing >= 0 && options.label_smoothing <= 1,
                "label_smoothing is {}, but must be from 0 to 1", options.label_smoothing);
@@ -92,6 +94,7 @@ Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, con
 void cross_entropy_backward(Saved&& saved, const TensorView& d_losses, const TensorView& d_logits,
                             Stream& stream) {
     using namespace detail;
+    const TraceScope scope(loss_kind.backward, stream);
     const SavedState& state = state_of(saved, loss_kind, stream);
     const Check check = check_call(loss_kind.backward, state.tokens.group(), stream);
     const TensorView& logits = state.x;

@@ -12,4 +12,10 @@ namespace weft {
 /// Throws InvalidArgument for a CPU stream.
 cudaStream_t cuda_handle(const Stream& stream);
 
+/// A Stream that queues its work on `handle`, a stream that you created on the device's GPU. Weft never
+/// destroys it. It must outlive the Stream and all that was made on that: Tensors, Saveds and Pendings. The
+/// last of those to go waits on the host for the handle's work, so keep one Stream for each handle.
+/// Throws InvalidArgument for a CPU device, and for CUDA's default streams.
+Stream borrow_stream(const Device& device, cudaStream_t handle);
+
 }  // namespace weft

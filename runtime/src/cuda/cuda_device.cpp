@@ -1,5 +1,7 @@
 #include <memory>
 
+#include <weft/cuda_interop.hpp>
+
 #include "backend.hpp"
 #include "check.hpp"
 #include "cuda/cuda_stream.hpp"
@@ -7,7 +9,8 @@
 #include "cuda/device_kernels.hpp"
 #include "cuda/memory_pool.hpp"
 
-namespace weft::detail {
+namespace weft {
+namespace detail {
 
 namespace {
 
@@ -41,6 +44,8 @@ public:
         return make_cuda_stream(Device(shared_from_this()), *pool_, priority);
     }
 
+    MemoryPool& pool() { return *pool_; }
+
 private:
     std::string name_;
     std::unique_ptr<MemoryPool> pool_;
@@ -64,4 +69,26 @@ int cuda_device_count() {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-}  // namespace weft::detail
+}  // namespace detail
+
+Stream borrow_stream(const Device& device, cudaStream_t handle) {
+    const detail::Check check("borrow_stream", device);
+    check.that(device.kind() == DeviceKind::cuda, "the device is {}, not a GPU", device.location());
+    // What those mean depends on the calling thread, and on the GPU that is current on it.
+    check.that(handle != nullptr && handle != cudaStreamLegacy && handle != cudaStreamPerThread,
+               "a default stream cannot be borrowed; create one, and join the two with events");
+    Stream stream(detail::borrow_cuda_stream(
+        device, static_cast<detail::CudaDevice&>(device.backend()).pool(), handle));
+#if CUDART_VERSION >= 12080
+    if (!stream.backend().is_capturing()) {
+        const detail::CurrentGpu current(device);
+        int gpu = 0;
+        detail::check_cuda(cudaStreamGetDevice(handle, &gpu), "cudaStreamGetDevice", device);
+        check.that(gpu == device.location().index, "the stream is on cuda:{}, but the device is {}", gpu,
+                   device.location());
+    }
+#endif
+    return stream;
+}
+
+}  // namespace weft

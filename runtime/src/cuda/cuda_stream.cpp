@@ -10,6 +10,7 @@
 #include "check.hpp"
 #include "cuda/cuda_support.hpp"
 #include "cuda/device_kernels.hpp"
+#include "lent_memory.hpp"
 #include "unwinding.hpp"
 
 namespace weft {
@@ -61,13 +62,18 @@ public:
               "cudaStreamCreate");
     }
 
+    CudaStream(const Device& device, MemoryPool& pool, cudaStream_t borrowed)
+        : StreamBackend(device), pool_(pool), handle_(borrowed), is_borrowed_(true) {}
+
     ~CudaStream() override {
         if (!is_capturing()) {
             wait_until_idle();
             const CurrentGpu current(device());
             pool_.note_end_of_capture(handle_);
         }
-        cudaStreamDestroy(handle_);
+        if (!is_borrowed_) {
+            cudaStreamDestroy(handle_);
+        }
     }
 
     std::unique_ptr<EventBackend> record(bool timed) override {
@@ -172,12 +178,26 @@ private:
 
     MemoryPool& pool_;
     cudaStream_t handle_ = nullptr;
+    bool is_borrowed_ = false;
 };
 
 }  // namespace
 
 std::shared_ptr<StreamBackend> make_cuda_stream(const Device& device, MemoryPool& pool, Priority priority) {
     return std::make_shared<CudaStream>(device, pool, priority);
+}
+
+std::shared_ptr<StreamBackend> borrow_cuda_stream(const Device& device, MemoryPool& pool,
+                                                  cudaStream_t handle) {
+    return std::make_shared<CudaStream>(device, pool, handle);
+}
+
+std::weak_ptr<void> lifetime_of_captured_graph(const Stream& stream) {
+    const auto token = std::make_shared<char>();
+    const CurrentGpu current(stream.device());
+    check_cuda(tie_to_captured_graph(token, cuda_handle(stream)), "cudaGraphRetainUserObject",
+               stream.device());
+    return token;
 }
 
 }  // namespace detail

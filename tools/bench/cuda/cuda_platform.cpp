@@ -3,6 +3,7 @@
 
 #include <cublas_v2.h>
 #include <fmt/core.h>
+#include <nccl.h>
 
 #include <weft/cuda_interop.hpp>
 #include <weft/error.hpp>
@@ -42,6 +43,31 @@ struct Transposed {
     cublasOperation_t operation;
     int leading;
 };
+
+/// The other visible GPUs whose memory `gpu` can map.
+std::string peer_access(int gpu) {
+    std::string peers;
+    for (int other = 0; other < Device::cuda_count(); ++other) {
+        int can_access = 0;
+        if (other != gpu) {
+            check(cudaDeviceCanAccessPeer(&can_access, gpu, other), "cudaDeviceCanAccessPeer");
+        }
+        peers += can_access != 0 ? fmt::format(" {}", other) : "";
+    }
+    return peers.empty() ? "no peer access" : "peer access to" + peers;
+}
+
+Facts visible_gpus() {
+    Facts gpus;
+    for (int gpu = 0; gpu < Device::cuda_count(); ++gpu) {
+        cudaDeviceProp found{};
+        check(cudaGetDeviceProperties(&found, gpu), "cudaGetDeviceProperties");
+        gpus.emplace_back(fmt::format("cuda:{}", gpu),
+                          fmt::format("{} at {:04x}:{:02x}:{:02x}, {}", found.name, found.pciDomainID,
+                                      found.pciBusID, found.pciDeviceID, peer_access(gpu)));
+    }
+    return gpus;
+}
 
 class CudaPlatform final : public Platform {
 public:
@@ -105,13 +131,22 @@ public:
         const auto cuda_version = [](int code) {
             return fmt::format("{}.{}", code / 1000, code % 1000 / 10);
         };
-        return {{"compute_capability", fmt::format("{}.{}", properties_.major, properties_.minor)},
-                {"multiprocessors", std::to_string(properties_.multiProcessorCount)},
-                {"memory_mib", std::to_string(properties_.totalGlobalMem >> 20)},
-                {"l2_cache_mib", std::to_string(cache_bytes() >> 20)},
-                {"cuda_driver", cuda_version(driver)},
-                {"cuda_runtime", cuda_version(CUDART_VERSION)},
-                {"cublas", fmt::format("{}.{}.{}", cublas / 10000, cublas / 100 % 100, cublas % 100)}};
+        int nccl = 0;
+        ncclGetVersion(&nccl);
+        const auto version = [](int code) {
+            return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+        };
+        Facts facts = visible_gpus();
+        facts.insert(facts.end(),
+                     {{"compute_capability", fmt::format("{}.{}", properties_.major, properties_.minor)},
+                      {"multiprocessors", std::to_string(properties_.multiProcessorCount)},
+                      {"memory_mib", std::to_string(properties_.totalGlobalMem >> 20)},
+                      {"l2_cache_mib", std::to_string(cache_bytes() >> 20)},
+                      {"cuda_driver", cuda_version(driver)},
+                      {"cuda_runtime", cuda_version(CUDART_VERSION)},
+                      {"cublas", version(cublas)},
+                      {"nccl", version(nccl)}});
+        return facts;
     }
 
 private:
