@@ -52,6 +52,11 @@ endforeach()
 weft_add_mpi_test(one-rank-fails 2 60 weft-tests --device cpu "[fails-on-purpose]")
 set_tests_properties(one-rank-fails PROPERTIES PASS_REGULAR_EXPRESSION "rank 1: failure.*0 passed, 1 failed")
 
+if(WEFT_BUILD_TOOLS)
+  weft_add_mpi_test(example-custom-kernel 3 120 weft-custom-kernel)
+  weft_add_mpi_test(example-engine 4 120 weft-engine)
+endif()
+
 # What takes a process of its own, since MPI starts only once in each.
 add_executable(weft-lifecycle programs/lifecycle.cpp)
 add_executable(weft-without-mpi programs/without_mpi.cpp)
