@@ -212,7 +212,7 @@ TEST_CASE("a rank frees its staging only once all others have unmapped it", "[pe
     }
 }
 
-TEST_CASE("over PCIe, the automatic strategy leaves small shards to the ring", "[peer][gpu]") {
+TEST_CASE("over PCIe, the automatic strategy takes the ring", "[peer][gpu]") {
     WEFT_SKIP_UNLESS(world().size() == 1, "it is for one process");
     const bool over_pcie = GENERATE(true, false);
     const detail::SyntheticGroup synthetic(
@@ -227,8 +227,7 @@ TEST_CASE("over PCIe, the automatic strategy leaves small shards to the ring", "
     };
     CHECK(choice(64) == Overlap::off);
     CHECK(choice(128) == (over_pcie ? Overlap::ring : Overlap::off));
-    CHECK(choice(1024) == (over_pcie ? Overlap::ring : Overlap::peer));
-    CHECK(choice(2048) == Overlap::peer);
+    CHECK(choice(2048) == (over_pcie ? Overlap::ring : Overlap::peer));
 }
 
 TEST_CASE("a synthetic group runs every strategy against its absent ranks' data", "[peer]") {

@@ -24,9 +24,8 @@ struct Threshold {
 
 constexpr Threshold for_peer{.rows = 256, .bytes = std::int64_t{1} << 19};
 constexpr Threshold for_ring{.rows = 512, .bytes = std::int64_t{1} << 20};
-// Over PCIe the transfers set the pace, so small chunks pay sooner. And one launch, which works through
-// several small shards at once, would have that much left to do after the last has come.
-constexpr Threshold for_slow_peer{.rows = 2048, .bytes = std::int64_t{1} << 20};
+// Over PCIe the transfers set the pace, so small chunks pay sooner. Peer memory gains nothing there: its
+// flags lengthen every step, and one launch has several small shards' work left after the last has come.
 constexpr Threshold for_slow_ring{.rows = 128, .bytes = std::int64_t{1} << 20};
 
 /// For a shape that the caller gives without a tensor.
@@ -95,8 +94,8 @@ Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const
     if (!memory->why_unavailable().empty()) {
         return {fallback, "peer memory is unavailable: ", false, memory->why_unavailable()};
     }
-    if (memory->has_slow_links() && suits_slow_ring && !for_slow_peer.is_met(tokens, row_bytes)) {
-        return {Overlap::ring, "the ranks are joined by PCIe, and each has few rows"};
+    if (memory->has_slow_links() && suits_slow_ring) {
+        return {Overlap::ring, "the ranks are joined by PCIe, where the transfers set the pace"};
     }
     if (!suits_peer) {
         return {Overlap::off, too_little};
