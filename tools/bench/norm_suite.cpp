@@ -136,7 +136,7 @@ Outcome time_backward(const NormShape& shape, const Session& session) {
     norm.bias_gradient = norm.bias ? expect_gradient("bias_gradient", d_bias) : TensorView();
 
     const Group alone = Group::alone(stream.device());
-    const detail::Tokens tokens = detail::Tokens::of_whole(detail::Check("norm"), alone,
+    const detail::Tokens tokens = detail::Tokens::of_whole(detail::Check("norm", stream.device()), alone,
                                                            detail::Spread::replicated, "x", x, std::nullopt);
     // Forward saves only the view of x, so backward can be timed without it.
     const Step step = [&] {
@@ -171,8 +171,8 @@ Outcome time_fused(const NormShape& shape, const Session& session) {
     const Overlap overlap = has_peer_memory(world, session) ? Overlap::peer : Overlap::off;
     const int roundings = overlap == Overlap::peer ? 1 : world.size();
     const detail::Tokens tokens =
-        detail::Tokens::of_whole(detail::Check("norm"), world, detail::Spread::replicated, "term",
-                                 terms.rows({0, height}), std::nullopt);
+        detail::Tokens::of_whole(detail::Check("norm", stream.device()), world, detail::Spread::replicated,
+                                 "term", terms.rows({0, height}), std::nullopt);
     const auto options = [&](Range step) {
         return NormForwardOptions{.sequence_parallel = false,
                                   .overlap = overlap,

@@ -171,7 +171,8 @@ Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& t
     const Check check = check_call(norm_kind.forward, group, stream);
     const Tokens tokens = Tokens::of_whole(check, group, spread_of(options), "x", x, std::nullopt);
     check_forward_tensors(check, "x", x, tensors, normed, x.shape(), options);
-    check.that(options.inference || options.sum || !(options.residual || same_view(x, normed)),
+    const bool in_place = x.element_count() > 0 && same_view(x, normed);  // Empty tensors all look alike.
+    check.that(options.inference || options.sum || !(options.residual || in_place),
                "backward reads what is normed, so {} requires a sum, except for inference",
                options.residual ? "a residual" : "a norm in place");
 
