@@ -70,7 +70,10 @@ foreach(scenario owns-mpi needs-threads outlives-mpi)
   weft_add_mpi_test(lifecycle-${scenario} 2 60 weft-lifecycle ${scenario})
 endforeach()
 # These end without MPI_Finalize, which the launcher reports as a failure.
-foreach(scenario unwinds unwinds-past-messages unwinds-past-flags times-out)
+foreach(scenario unwinds unwinds-past-messages unwinds-past-flags times-out outlives-a-rank)
   weft_add_mpi_test(lifecycle-${scenario} 2 60 weft-lifecycle ${scenario})
   set_tests_properties(lifecycle-${scenario} PROPERTIES PASS_REGULAR_EXPRESSION "as expected")
 endforeach()
+# Otherwise Open MPI ends the job as soon as the rank has gone.
+set_property(TEST lifecycle-outlives-a-rank APPEND PROPERTY
+  ENVIRONMENT OMPI_MCA_orte_allowed_exit_without_sync=1)

@@ -1,6 +1,7 @@
 // How a Context treats MPI's start and end. Each scenario takes a fresh job of two ranks.
 
 #include <chrono>
+#include <cstdlib>
 #include <iostream>
 #include <map>
 #include <stdexcept>
@@ -113,18 +114,18 @@ bool unwinds_in_flight(weft::Overlap overlap) {
     }
 }
 
-/// Rank 1 stalls, and rank 0 gets out of its Context without it.
-bool times_out() {
+/// Rank 1 stalls or dies, and rank 0 gets out of its Context without it.
+bool times_out(bool dies) {
     bool timed_out = false;
     {
         const weft::Context context({.device = weft::DeviceKind::cpu, .timeout = 3s});
         if (context.world().rank() == 1) {
-            std::this_thread::sleep_for(5min);
+            dies ? std::_Exit(0) : std::this_thread::sleep_for(5min);
         }
         try {
             all_reduce_once(context);
-        } catch (const weft::Timeout&) {
-            timed_out = true;
+        } catch (const weft::Timeout& error) {
+            timed_out = std::string_view(error.what()).find("the group's rank 1") != std::string_view::npos;
         }
     }
     return timed_out && !is_finalised();
@@ -140,7 +141,8 @@ int main(int argc, char** argv) try {
         {"unwinds", unwinds},
         {"unwinds-past-messages", [] { return unwinds_in_flight(weft::Overlap::ring); }},
         {"unwinds-past-flags", [] { return unwinds_in_flight(weft::Overlap::peer); }},
-        {"times-out", times_out}};
+        {"times-out", [] { return times_out(/*dies=*/false); }},
+        {"outlives-a-rank", [] { return times_out(/*dies=*/true); }}};
     const bool passed = scenarios.at(argc == 2 ? argv[1] : "")();
     std::cout << (passed ? "as expected\n" : "wrong\n") << std::flush;
     return passed ? 0 : 1;

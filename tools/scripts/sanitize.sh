@@ -37,7 +37,7 @@ install_packages clang-19 libclang-rt-19-dev llvm-19 # The last has the symboliz
 
 # Tests ask for more memory than there is. Open MPI leaks, and so does Weft, on purpose, after a failure.
 export ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=0
-export UBSAN_OPTIONS=print_stacktrace=1:halt_on_error=1:suppressions=$PWD/tests/suppressions/undefined.txt
+export UBSAN_OPTIONS=print_stacktrace=1:halt_on_error=1
 export TSAN_OPTIONS=allocator_may_return_null=1:halt_on_error=1:suppressions=$PWD/tests/suppressions/thread.txt
 
 plain_build_dir=$build_dir

@@ -4,6 +4,7 @@
 #include <array>
 
 #include <weft/cuda_interop.hpp>
+#include <weft/error.hpp>
 
 #include "cuda/cuda_support.hpp"
 
@@ -149,7 +150,7 @@ bool LtCall::is_trusted(const cublasLtMatmulAlgo_t& algorithm) const {
     return is_short(matmul_.a) && is_short(matmul_.b) && is_short(addend()) && is_short(matmul_.d);
 }
 
-std::vector<LtAlgorithm> LtCall::suggest(int count) {
+std::vector<LtAlgorithm> LtCall::suggest(int count, bool with_workspace) {
     cublasLtMatmulPreferenceOpaque_t preference{};
     check_cublas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit", stream_.device());
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -159,7 +160,8 @@ std::vector<LtAlgorithm> LtCall::suggest(int count) {
     const auto alignment = [](const TensorView& matrix) {
         return static_cast<std::uint32_t>(pointer_alignment(matrix));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{most_workspace_bytes});
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+           std::uint64_t{with_workspace ? most_workspace_bytes : 0});
     // The other ways to split k keep partial sums in the output's type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(matmul_.b));
@@ -225,7 +227,18 @@ std::optional<LtAlgorithm> LtCall::adopt(const LtAlgorithm& chosen) {
 cublasStatus_t LtCall::launch(const LtAlgorithm& chosen) {
     const float alpha = 1;
     const float beta = matmul_.addend ? 1 : 0;
-    const Buffer workspace(static_cast<std::int64_t>(chosen.workspace_bytes), stream_);
+    Buffer workspace;
+    try {
+        workspace = Buffer(static_cast<std::int64_t>(chosen.workspace_bytes), stream_);
+    } catch (const OutOfMemory&) {
+        constexpr int enough = 8;
+        for (const LtAlgorithm& frugal : suggest(enough, /*with_workspace=*/false)) {
+            if (frugal.workspace_bytes == 0) {
+                return launch(frugal);
+            }
+        }
+        throw;
+    }
     return cublasLtMatmul(handle_, &operation_, &alpha, matmul_.b.data(), &b_, matmul_.a.data(), &a_, &beta,
                           addend().data(), &addend_, matmul_.d.data(), &d_, &chosen.algorithm,
                           workspace.data(), chosen.workspace_bytes, cuda_handle(stream_));

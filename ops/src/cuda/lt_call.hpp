@@ -34,11 +34,12 @@ public:
     LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation& activation, Stream& stream);
 
     /// Up to `count` algorithms that can make this call, the most promising first.
-    std::vector<LtAlgorithm> suggest(int count);
+    std::vector<LtAlgorithm> suggest(int count, bool with_workspace = true);
     /// An algorithm that was chosen for a similar call, if it can make this one.
     std::optional<LtAlgorithm> adopt(const LtAlgorithm& chosen);
 
-    /// Takes the workspace from the stream's pool.
+    /// Takes the workspace from the stream's pool. If that has no room, it takes an algorithm that needs
+    /// none.
     cublasStatus_t launch(const LtAlgorithm& chosen);
 
 private:

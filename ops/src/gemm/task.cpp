@@ -19,7 +19,8 @@ bool join(TensorView& first, const TensorView& second, int axis) {
     }
     const std::int64_t step = first.size(axis) * first.stride(axis) * size_of(first.dtype());
     if (first.dtype() != second.dtype() || first.strides() != second.strides() ||
-        static_cast<std::byte*>(first.data()) + step != second.data()) {
+        reinterpret_cast<std::intptr_t>(first.data()) + step !=
+            reinterpret_cast<std::intptr_t>(second.data())) {
         return false;
     }
     const Shape shape = first.shape().with(axis, first.size(axis) + second.size(axis));
