@@ -45,6 +45,13 @@ std::string to_string(const LayerCase& c) {
     return text;
 }
 
+std::vector<Overlap> strategies() {
+    if (chosen_cases() == Cases::peer) {
+        return {Overlap::peer};
+    }
+    return {Overlap::off, Overlap::ring, Overlap::peer};
+}
+
 Sweep& Sweep::toggle(std::initializer_list<bool LayerCase::*> options) {
     for (const auto option : options) {
         vary(option, {false, true});
@@ -73,10 +80,10 @@ Sweep& Sweep::all_wishes(int gradients) {
 void Sweep::run() const {
     Sweep sample = *this;
     if (chosen_cases() == Cases::peer) {
-        // Cases that name no strategy take this one too.
-        std::erase_if(sample.cases_, [](const LayerCase& c) {
-            return c.overlap == Overlap::off || c.overlap == Overlap::ring;
-        });
+        // Of a sweep that has no such cases, all take this strategy.
+        if (std::ranges::count(cases_, Overlap::peer, &LayerCase::overlap) > 0) {
+            std::erase_if(sample.cases_, [](const LayerCase& c) { return c.overlap != Overlap::peer; });
+        }
         sample.vary(&LayerCase::overlap, {Overlap::peer});
     } else if (chosen_cases() == Cases::sample) {
         const auto ranks = static_cast<std::size_t>(world().size());

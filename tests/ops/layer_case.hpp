@@ -53,6 +53,9 @@ struct LayerCase {
 
 std::string to_string(const LayerCase& layer_case);
 
+/// Those of off, ring and peer that chosen_cases() leaves in.
+std::vector<Overlap> strategies();
+
 /// All combinations of the values given to vary().
 class Sweep {
 public:

@@ -26,7 +26,7 @@ std::int64_t memory_in_use(Stream& stream) {
 
 TEST_CASE("one layer serves changing numbers of tokens", "[layers]") {
     Stream stream = device().make_stream();
-    Trial trial({.overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer)}, world(), stream);
+    Trial trial({.overlap = GENERATE(from_range(strategies()))}, world(), stream);
     for (const std::int64_t length : {8, 2, 16, 3, 1}) {
         trial.check_step(length, stream);
     }
@@ -36,7 +36,7 @@ TEST_CASE("micro-batches of two layers are in flight at once", "[layers]") {
     const LayerCase layer_case{.type = GENERATE(column, row, mlp),
                                .dtype = DType::bf16,
                                .f32_gradients = true,
-                               .overlap = GENERATE(Overlap::ring, Overlap::peer),
+                               .overlap = GENERATE(from_range(strategies())),
                                .accumulate = true};
     Stream stream = device().make_stream();
     Trial first(layer_case, world(), stream, 1);
@@ -70,7 +70,7 @@ TEST_CASE("micro-batches of two layers are in flight at once", "[layers]") {
 TEST_CASE("backward takes a recomputed x, another strategy and another stream", "[layers]") {
     Stream stream = device().make_stream();
     Stream other = device().make_stream();
-    Trial trial({.type = GENERATE(column, row, mlp), .overlap = Overlap::off}, world(), stream);
+    Trial trial({.type = GENERATE(column, row, mlp), .overlap = strategies().front()}, world(), stream);
     MicroBatch batch = trial.make_batch(11, 1, stream);
     const Tensor recomputed(batch.x.tensor.shape(), DType::f32, stream);
     copy(batch.x.tensor, recomputed, stream);
@@ -79,7 +79,7 @@ TEST_CASE("backward takes a recomputed x, another strategy and another stream", 
     fill(batch.x.tensor, 1e9, stream);
     other.wait(stream.record());
     delay(other);
-    trial.backward(batch, other, {.x = recomputed, .overlap = GENERATE(Overlap::ring, Overlap::peer)});
+    trial.backward(batch, other, {.x = recomputed, .overlap = GENERATE(from_range(strategies()))});
     // These would take over the saved activations if those had been freed on forward's stream.
     std::vector<Tensor> squatters;
     for (int count = 0; count < 8; ++count) {
@@ -108,16 +108,15 @@ TEST_CASE("layers on two subgroups do not mix", "[layers]") {
     const int color = world().rank() % 2;
     const Group group = world().split(color);
     Stream stream = device().make_stream();
-    for (const Overlap overlap : {Overlap::off, Overlap::ring, Overlap::peer}) {
+    for (const Overlap overlap : strategies()) {
         Trial(LayerCase{.overlap = overlap}, group, stream, static_cast<std::uint64_t>(color))
             .check_step(5 + color, stream);
     }
 }
 
 TEST_CASE("an MLP works in place on a residual stream", "[layers][mlp]") {
-    const LayerCase layer_case{.out = 9,
-                               .sequence_parallel = GENERATE(false, true),
-                               .overlap = GENERATE(Overlap::off, Overlap::ring, Overlap::peer)};
+    const LayerCase layer_case{
+        .out = 9, .sequence_parallel = GENERATE(false, true), .overlap = GENERATE(from_range(strategies()))};
     Stream stream = device().make_stream();
     Trial trial(layer_case, world(), stream);
     MicroBatch batch = trial.make_batch(7, 1, stream);

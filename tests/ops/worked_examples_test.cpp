@@ -10,8 +10,6 @@
 namespace weft::test {
 namespace {
 
-constexpr std::array strategies{Overlap::off, Overlap::ring, Overlap::peer};
-
 /// A row layer of zero weights, whose bias is [1, 2].
 RowParallelLinear make_bias_alone(Stream& stream) {
     RowParallelLinear layer(world(), {.in_features = world().size(), .out_features = 2, .bias = true});
@@ -34,7 +32,7 @@ TEST_CASE("a row layer's bias joins each row once, and its gradient counts each 
     RowParallelLinear layer = make_bias_alone(stream);
     const Tensor x = upload(Matrix(4, 1, 1), DType::f32, stream);
     for (const bool sequence_parallel : {false, true}) {
-        for (const Overlap overlap : strategies) {
+        for (const Overlap overlap : strategies()) {
             const std::int64_t rows =
                 sequence_parallel ? share_of(4, world().rank(), world().size()).size() : 4;
             const GuardedTensor y({rows, 2}, DType::f32, stream);
@@ -56,7 +54,7 @@ TEST_CASE("a bias gradient that accumulates is reduced exactly once", "[layers][
     const Tensor x = upload(Matrix(ranks, 1, 1), DType::f32, stream);
     const Tensor y({1, 2}, DType::f32, stream);
     const Tensor dy = upload(Matrix(1, 2, world().rank() + 1), DType::f32, stream);
-    for (const Overlap overlap : strategies) {
+    for (const Overlap overlap : strategies()) {
         fill(layer.parameter("bias").gradient, 0, stream);
         for (int pass = 0; pass < 2; ++pass) {
             layer.backward(layer.forward(x, y, stream, {.overlap = overlap}), dy, {}, stream,

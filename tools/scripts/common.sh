@@ -143,3 +143,29 @@ launch() {
         timeout --foreground --verbose --kill-after=10 "$seconds" \
         mpirun --oversubscribe --bind-to none -np "$ranks" "$@" </dev/null
 }
+
+# under_mps RANKS SECONDS PROGRAM [ARGUMENT...]: as launch, with the ranks of one GPU running at once. Uses the
+# daemon that CUDA_MPS_PIPE_DIRECTORY names, or else one of its own.
+under_mps() (
+    if [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]]; then
+        CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)
+        export CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
+        nvidia-cuda-mps-control -d </dev/null >/dev/null || exit
+        trap 'echo quit | timeout 60 nvidia-cuda-mps-control; rm -r "$CUDA_MPS_PIPE_DIRECTORY"' EXIT
+    fi
+    gpus=$(gpu_count)
+    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((100 / (($1 + gpus - 1) / gpus))) launch "$@"
+)
+
+# run_weft_tests RANKS DEVICE [ARGUMENT...]. Without MPS, ranks that share a GPU take turns on it, and a collective
+# over NCCL takes a turn for each hop.
+run_weft_tests() {
+    local ranks=$1 device=$2 gpus=0
+    shift 2
+    [[ $device == cpu ]] || gpus=$(gpu_count)
+    if ((gpus > 0 && ranks > gpus)) && has_command nvidia-cuda-mps-control; then
+        under_mps "$ranks" 1800 "$build_dir/bin/weft-tests" --device "$device" --cases all "$@"
+    else
+        launch "$ranks" 1800 "$build_dir/bin/weft-tests" --device "$device" "$@"
+    fi
+}

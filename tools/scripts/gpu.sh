@@ -6,9 +6,8 @@ source "$(dirname "$0")/common.sh"
 
 usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE...]
 Stages (all by default):
-  tests      weft-tests at each world size; ranks that share a GPU take a sample of the layers' options
-  turns      the layers with every option over peer memory; slow where ranks share a GPU
-  mps        weft-tests with every option, and 100,000 calls over peer memory, with the ranks running at once
+  tests      weft-tests at each world size, under MPS where ranks share a GPU, and its two long tests
+  turns      the layers over peer memory without MPS, so that ranks that share a GPU take turns
   programs   the tests that need a process of their own
   tools      the quick end-to-end tests of the tools
   llama      the example against transformers, on a generated model; needs transformers
@@ -25,13 +24,13 @@ while (($# > 0)); do
         --no-build) should_build=false ;;
         --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
         --results) results=${2:?$usage} && shift ;;
-        tests | turns | mps | programs | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
+        tests | turns | programs | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
         -h | --help) echo "$usage" && exit 0 ;;
         *) die "unknown argument '$1'"$'\n'"$usage" ;;
     esac
     shift
 done
-((${#stages[@]} > 0)) || stages=(tests turns mps programs tools llama sanitizer bench pytorch)
+((${#stages[@]} > 0)) || stages=(tests turns programs tools llama sanitizer bench pytorch)
 
 bin=$build_dir/bin
 failures=()
@@ -44,35 +43,16 @@ attempt() {
 
 stage_tests() {
     for ranks in "${world_sizes[@]}"; do
-        attempt "weft-tests on $ranks rank(s)" launch "$ranks" 900 "$bin/weft-tests" --device cuda
+        attempt "weft-tests on $ranks rank(s)" run_weft_tests "$ranks" cuda
     done
+    attempt "100,000 calls over peer memory" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
+    attempt "messages past 2^31 bytes" run_weft_tests 2 cuda "Messages past*"
 }
 
 stage_turns() {
     for ranks in "${world_sizes[@]}"; do
-        ((ranks == 1)) || attempt "peer memory on $ranks ranks" \
-            launch "$ranks" 1800 "$bin/weft-tests" --device cuda --cases peer "[layers]~[large],[peer]"
-    done
-}
-
-# under_mps RANKS SECONDS PROGRAM [ARGUMENT...]: as launch, with the ranks of one GPU running at once. Uses the
-# daemon that CUDA_MPS_PIPE_DIRECTORY names, or else one of its own.
-under_mps() (
-    if [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]]; then
-        CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)
-        export CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
-        nvidia-cuda-mps-control -d </dev/null >/dev/null || exit
-        trap 'echo quit | timeout 60 nvidia-cuda-mps-control; rm -r "$CUDA_MPS_PIPE_DIRECTORY"' EXIT
-    fi
-    gpus=$(gpu_count)
-    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((100 / (($1 + gpus - 1) / gpus))) launch "$@"
-)
-
-stage_mps() {
-    for ranks in "${world_sizes[@]}"; do
-        attempt "weft-tests on $ranks rank(s) under MPS" \
-            under_mps "$ranks" 900 "$bin/weft-tests" --device cuda --cases all
-        ((ranks != 4)) || attempt "100,000 calls" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
+        ((ranks == 1)) || attempt "peer memory on $ranks ranks" launch "$ranks" 1800 "$bin/weft-tests" --device cuda \
+            --cases peer -# "[#layer_options_test],[#layer_order_test],[layers][worked],[layers][peer]"
     done
 }
 

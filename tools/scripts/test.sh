@@ -31,7 +31,7 @@ build all
 
 for ranks in "${world_sizes[@]}"; do
     say "weft-tests on $ranks rank(s)"
-    launch "$ranks" 1800 "$build_dir/bin/weft-tests" --device "$device"
+    run_weft_tests "$ranks" "$device"
 done
 
 say "Tests that need a process of their own"
