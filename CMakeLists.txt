@@ -1,8 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
-project(weft VERSION 0.1.0 DESCRIPTION "Tensor parallelism for C++ programs" LANGUAGES CXX)
+
+file(READ runtime/include/weft/version.hpp version_header)
+string(REGEX MATCH "MAJOR ([0-9]+).*MINOR ([0-9]+).*PATCH ([0-9]+)" _ "${version_header}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS runtime/include/weft/version.hpp)
+project(weft VERSION ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}.${CMAKE_MATCH_3}
+  DESCRIPTION "Tensor parallelism for C++ programs" LANGUAGES CXX)
 
 option(WEFT_BUILD_TOOLS "Build weft-run and weft-bench" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_BUILD_TESTS "Build weft-tests" ${PROJECT_IS_TOP_LEVEL})
+option(WEFT_INSTALL "Make install rules and packages" ${PROJECT_IS_TOP_LEVEL})
+option(WEFT_PRECOMPILE_HEADERS "Precompile the standard headers, which pays with clang" OFF)
 option(WEFT_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(WEFT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 
@@ -31,6 +38,9 @@ add_subdirectory(ops)
 
 if(WEFT_BUILD_TOOLS)
   add_subdirectory(tools)
+endif()
+if(WEFT_INSTALL)
+  include(WeftPackage)
 endif()
 if(WEFT_BUILD_TESTS)
   enable_testing()

@@ -10,6 +10,16 @@ function(weft_set_build_options target)
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--expt-relaxed-constexpr>")
 endfunction()
 
+# weft_precompile_headers(target [header ...]): under WEFT_PRECOMPILE_HEADERS, these and the usual system headers.
+function(weft_precompile_headers target)
+  if(WEFT_PRECOMPILE_HEADERS)
+    set(headers algorithm chrono filesystem functional future map memory mutex optional random span string thread
+      variant vector fmt/format.h)
+    list(TRANSFORM headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+    target_precompile_headers(${target} PRIVATE ${headers} ${ARGN})
+  endif()
+endfunction()
+
 # weft_add_module(name [USES module] [EXCLUDE regex] [LIBRARIES ...] [CUDA_LIBRARIES ...])
 #
 # Builds this folder's src/ as the object library weft_<name> and adds it to libweft.a. A module sees its own
@@ -30,6 +40,7 @@ function(weft_add_module name)
 
   add_library(weft_${name} OBJECT ${sources})
   weft_set_build_options(weft_${name})
+  weft_precompile_headers(weft_${name})
   target_include_directories(weft_${name} PUBLIC include src)
   target_link_libraries(weft_${name} PUBLIC ${arg_LIBRARIES})
   if(arg_USES)
@@ -38,5 +49,6 @@ function(weft_add_module name)
 
   target_sources(weft PRIVATE $<TARGET_OBJECTS:weft_${name}>)
   target_include_directories(weft PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
-  target_link_libraries(weft PRIVATE ${arg_LIBRARIES})
+  # An installed package finds these anew: see weft-config.cmake.in.
+  target_link_libraries(weft PRIVATE "$<BUILD_INTERFACE:${arg_LIBRARIES}>")
 endfunction()

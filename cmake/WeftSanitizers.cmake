@@ -13,19 +13,15 @@ if(WEFT_SANITIZER)
   # libstdc++ 12 trips the warning in its own std::stable_sort.
   add_compile_options(${sanitizer_flags} -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations)
   add_link_options(${sanitizer_flags})
+  set(WEFT_PRECOMPILE_HEADERS ON)
 endif()
 
 # Call it once the targets exist.
 function(weft_prepare_sanitized_targets)
-  set(headers <algorithm> <chrono> <filesystem> <functional> <future> <map> <memory> <mutex> <optional> <random>
-    <span> <string> <thread> <variant> <vector> <fmt/format.h>)
-  foreach(module runtime comm ops)
-    target_precompile_headers(weft_${module} PRIVATE ${headers})
-  endforeach()
   if(NOT WEFT_BUILD_TESTS)
     return()
   endif()
-  target_precompile_headers(weft-tests PRIVATE ${headers} tests/support/catch.hpp)
+  weft_precompile_headers(weft-tests tests/support/catch.hpp)
   set_source_files_properties(tests/main.cpp DIRECTORY tests PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
   if(WEFT_SANITIZER STREQUAL "address")

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include <weft/error.hpp>
+#include <weft/version.hpp>
 
 #include "mlp_presets.hpp"
 
@@ -180,7 +181,7 @@ void Report::add(const Outcome& outcome) {
 }
 
 void Report::add_info(const JobInfo& info) {
-    Table facts{{"visible_gpus", std::to_string(Device::cuda_count())}};
+    Table facts{{"weft", version()}, {"visible_gpus", std::to_string(Device::cuda_count())}};
     for (const auto& [name, value] : session_.platform.facts()) {
         facts.push_back({name, value});
     }

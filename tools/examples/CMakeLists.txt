@@ -24,3 +24,7 @@ if(WEFT_WITH_CUDA)
 else()
   set_source_files_properties(custom_kernel.cu PROPERTIES LANGUAGE CXX)
 endif()
+
+add_executable(weft-mlp mlp.cpp)
+weft_set_build_options(weft-mlp)
+target_link_libraries(weft-mlp PRIVATE weft::weft)

@@ -45,8 +45,7 @@ plain_build_dir=$build_dir
 # build_with SANITIZER TARGET
 build_with() {
     build_dir=$plain_build_dir-$1
-    WEFT_CUDA=OFF configure -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-g1 -DWEFT_BUILD_TOOLS=OFF \
-        "-DWEFT_SANITIZER=$1" "-DWEFT_TEST_FILES=${selection[$1]}"
+    WEFT_CUDA=OFF configure --preset "$1" "-DWEFT_TEST_FILES=${selection[$1]}"
     build "$2"
 }
 
