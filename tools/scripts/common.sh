@@ -28,6 +28,7 @@ has_package() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) ==
 is_provided() {
     has_package "$1" || case $1 in
         g++) has_command "${CXX:-g++}" ;;
+        ninja-build) has_command ninja ;;
         openmpi-bin) has_command mpirun ;;
         libopenmpi-dev) has_command mpicxx && ! has_package openmpi-bin ;; # Debian's mpicxx comes without mpi.h.
         libopenblas-dev) has_header openblas_config.h || has_header openblas/openblas_config.h ;;
@@ -81,6 +82,10 @@ use_python() {
     "$python" -m pip install --quiet --disable-pip-version-check -r "$requirements"
 }
 
+use_lint_python() {
+    use_python tools/scripts/lint-requirements.txt matplotlib ml_dtypes mypy numpy pytest ruff safetensors
+}
+
 # One job per core, but no more than one per 1.5 GiB of memory.
 job_count() {
     local cores by_memory
@@ -94,6 +99,9 @@ cache_matches() { grep -qsE "$1" "$build_dir/CMakeCache.txt"; }
 # configure [CMAKE_ARGUMENT...]. Under WEFT_CUDA=AUTO, a CUDA toolkit that cannot be used gives a CPU build.
 configure() {
     local cuda=${WEFT_CUDA:-AUTO}
+    if has_command ninja; then # It overlaps the modules, which make builds one after another.
+        export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja}
+    fi
     say "Configuring $build_dir"
     if cmake -S . -B "$build_dir" "-DWEFT_CUDA=$cuda" "$@"; then
         return 0

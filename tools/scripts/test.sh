@@ -4,11 +4,12 @@
 # shellcheck source=tools/scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-usage="usage: $0 [--device auto|cpu|cuda] [--ranks \"1 2 3 4\"] [--quick] [-DCMAKE_OPTION=VALUE...]
+usage="usage: $0 [--device auto|cpu|cuda] [--ranks \"1 2 3 4\"] [--quick] [--no-build] [-DCMAKE_OPTION=VALUE...]
   --ranks  the world sizes for weft-tests
   --quick  only a few of the tools' tests, each of which starts a job"
 
 device=auto
+should_build=true
 world_sizes=(1 2 3 4)
 selection=()
 cmake_arguments=()
@@ -17,6 +18,7 @@ while (($# > 0)); do
         --device) device=${2:?$usage} && shift ;;
         --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
         --quick) selection=(-m quick) ;;
+        --no-build) should_build=false ;;
         -D*) cmake_arguments+=("$1") ;;
         -h | --help) echo "$usage" && exit 0 ;;
         *) die "unknown argument '$1'"$'\n'"$usage" ;;
@@ -24,10 +26,12 @@ while (($# > 0)); do
     shift
 done
 
-install_build_packages
-use_python tests/tools/requirements.txt ml_dtypes numpy pytest safetensors
-configure "${cmake_arguments[@]}"
-build all
+use_python tests/tools/requirements.txt matplotlib ml_dtypes numpy pytest safetensors
+if $should_build; then
+    install_build_packages
+    configure "${cmake_arguments[@]}"
+    build all
+fi
 
 for ranks in "${world_sizes[@]}"; do
     say "weft-tests on $ranks rank(s)"
