@@ -14,7 +14,8 @@
 
 namespace weft::test {
 
-std::string to_string(const LayerCase& c) {
+std::string to_string(const LayerCase& layer_case) {
+    const LayerCase& c = layer_case;
     constexpr std::array types{"column", "row", "mlp"};
     constexpr std::array overlaps{"automatic", "off", "ring", "peer"};
     std::string text = fmt::format(

@@ -32,9 +32,9 @@ DECLARATION = re.compile(
     r"|(?! |namespace|using)(?:__launch_bounds__\(.*?\) |[\w:<>,&*\[\] ])*?[ &*]([\w:]+)(?:[({;\[]| =))",
     re.MULTILINE,
 )
-# A macro may configure a header that another source has included. And for each fault that it hides in these
-# libraries, performance-unnecessary-value-param searches the whole translation unit.
-UNJOINABLE = re.compile(r"^#define |^#include <(CLI/CLI|nlohmann/json).hpp>", re.MULTILINE)
+# A macro may configure a header that another source has included. And for each fault that it hides in
+# CLI11, performance-unnecessary-value-param searches the whole translation unit.
+UNJOINABLE = re.compile(r"^#define |^#include <CLI/", re.MULTILINE)
 FINDING = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning): )", re.MULTILINE)
 NOISE = re.compile(r"^\d+ (warning|error)s? .*generated.*\n", re.MULTILINE)
 
@@ -157,13 +157,15 @@ def cuda_flags(build_dir: Path) -> list[str]:
     if not nvcc:
         sys.exit(f"linting CUDA files needs a {build_dir} that was configured with nvcc")
     toolkit = Path(shutil.which(nvcc[1]) or nvcc[1]).resolve().parents[1]
-    # clang 19 includes a header that CUDA 13 has dropped, and an empty one stands in for it.
+    # clang 19 includes a header that CUDA 13 has dropped, and lacks one of nvcc's built-in functions.
     shim = build_dir / "clang-cuda-shim"
     shim.mkdir(exist_ok=True)
     (shim / "texture_fetch_functions.h").touch()
+    (shim / "built_ins.h").write_text("template <class T> __device__ T __ldcg(const T*);\n")
     return [
         *["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}", "-nocudalib"],
         *["-Wno-unknown-cuda-version", f"-isystem{toolkit}/include/cccl", f"-idirafter{shim}"],
+        *["-include", "built_ins.h"],
         # Told no version that it knows, clang would expand <<<>>> to a call that CUDA dropped long ago.
         *["-Xclang", "-target-sdk-version=12.0"],
     ]

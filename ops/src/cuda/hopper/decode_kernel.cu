@@ -45,7 +45,8 @@ template <int Rows>
 __device__ __forceinline__ void load_operands(const DecodeParams& params, Share share, Shared<Rows>& shared) {
     using OperandRing = typename Shared<Rows>::OperandRing;
     const auto& source = params.source;
-    const std::array columns{source.locate_box(share.panel, 0), source.locate_box(share.panel, 1)};
+    const std::array<Axis::Place, 2> columns{source.locate_box(share.panel, 0),
+                                             source.locate_box(share.panel, 1)};
     const auto b_box = [&](int box, int step) {
         return box_at(source.b[0][columns[box].tile], source.b_k_major, columns[box].offset,
                       (share.first_box + step) * box_size);
