@@ -87,6 +87,7 @@ __device__ __forceinline__ void run_loader(const PersistentParams& params, Persi
     std::uint32_t bias_parity = 1;
     std::uint32_t arrived = 0;
     for_each_item(params, [&](TileOrder::Item item, Axis::Place rows) {
+        wait_for_previous_kernel();
         std::array<BiasPair, boxes> bias;
         if (params.has_bias) {
 #pragma unroll

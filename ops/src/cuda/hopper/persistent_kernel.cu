@@ -79,21 +79,26 @@ __global__ void __launch_bounds__(threads, 1)
         prefetch_map(params.source.b[0].data());
         shared.init(params.flags.limit);
     }
-    cluster_arrive();
-    cluster_wait();
+    __syncthreads();
+    meet_cluster();
     // Started early, the next kernel could take the SMs that a schedule has left for what this one waits on.
     if (!params.source.axes.m.is_scheduled) {
         allow_next_kernel();
     }
-    wait_for_previous_kernel();
 
     // The shuffle tells the compiler that the role is the same across a warp.
     const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
     if (warp <= epilogue_warps) {
         set_registers<other_registers, registers_at_launch>();
-        warp == epilogue_warps ? run_loader(params, shared) : run_epilogues<T>(params, shared);
+        if (warp == epilogue_warps) {
+            run_loader(params, shared);  // It waits once it has worked out what to load.
+            return;
+        }
+        wait_for_previous_kernel();
+        run_epilogues<T>(params, shared);
     } else {
         set_registers<math_registers, registers_at_launch>();
+        wait_for_previous_kernel();
         visit_flag(params.source.a_k_major, [&](auto a_k_major) {
             visit_flag(params.source.b_k_major, [&](auto b_k_major) {
                 MathWarpgroup<T, decltype(a_k_major)::value, decltype(b_k_major)::value>(params, shared,

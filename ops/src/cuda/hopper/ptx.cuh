@@ -100,6 +100,11 @@ __device__ __forceinline__ void cluster_wait() {
     asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
+/// Both at once, without the fence that would publish this thread's writes.
+__device__ __forceinline__ void meet_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 /// A barrier for some of the block's warps, which are always the same ones.
 template <int Warps>
 __device__ __forceinline__ void sync_warps() {
