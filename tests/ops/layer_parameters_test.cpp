@@ -122,6 +122,7 @@ TEST_CASE("Q, K and V are split in whole KV groups, and replicas share their gra
     constexpr std::int64_t head = 4;
     constexpr std::int64_t group_heads = 3;
     const std::int64_t kv_heads = GENERATE(1, 2, 3);
+    const Overlap overlap = GENERATE(from_range(strategies()));
     const bool accumulate = kv_heads == 2;
     const int rank = world().rank();
     const int ranks = world().size();
@@ -188,8 +189,7 @@ TEST_CASE("Q, K and V are split in whole KV groups, and replicas share their gra
 
     const Tensor own_x = upload(x.rows(own), DType::bf16, stream);
     const GuardedTensor own_dx(own_x.shape(), DType::bf16, stream);
-    Saved saved = qkv.forward(own_x, {ys[0], ys[1], ys[2]}, stream,
-                              {.overlap = accumulate ? Overlap::ring : Overlap::off});
+    Saved saved = qkv.forward(own_x, {ys[0], ys[1], ys[2]}, stream, {.overlap = overlap});
     qkv.backward(std::move(saved), {dys[0], dys[1], dys[2]}, own_dx, stream, {.accumulate = accumulate});
 
     CHECK(matches(own_dx, dx.rows(own), exact, stream));
@@ -206,6 +206,7 @@ TEST_CASE("Q, K and V are split in whole KV groups, and replicas share their gra
 }
 
 TEST_CASE("the free functions work on the caller's own split", "[layers]") {
+    const Overlap overlap = GENERATE(from_range(strategies()));
     // SwiGLU of x = 1 with gate [1, 2], up [3, 4] and down [1, 1], all of it on the last two ranks.
     const int from_last = world().size() - 1 - world().rank();
     const Range hidden = world().size() == 1 ? Range{0, 2}
@@ -224,8 +225,9 @@ TEST_CASE("the free functions work on the caller's own split", "[layers]") {
         .gate = {.weight = weights.rows(hidden)},
         .down = {.weight = one.broadcast_to({1, hidden.size()}), .weight_gradient = down_gradient}};
 
-    mlp_backward(mlp_forward(world(), one, tensors, y, stream, {.sequence_parallel = false}), tensors, one,
-                 {}, stream);
+    mlp_backward(
+        mlp_forward(world(), one, tensors, y, stream, {.sequence_parallel = false, .overlap = overlap}),
+        tensors, one, {}, stream);
     Matrix h(1, 2);
     h(0, 0) = 2.1931757;
     h(0, 1) = 7.0463766;

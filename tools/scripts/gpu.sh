@@ -52,7 +52,7 @@ stage_tests() {
 stage_turns() {
     for ranks in "${world_sizes[@]}"; do
         ((ranks == 1)) || attempt "peer memory on $ranks ranks" launch "$ranks" 1800 "$bin/weft-tests" --device cuda \
-            --cases peer -# "[#layer_options_test],[#layer_order_test],[layers][worked],[layers][peer]"
+            --cases peer -# "[#layer_options_test],[#layer_order_test],[#layer_parameters_test],[layers][worked],[layers][peer]"
     done
 }
 

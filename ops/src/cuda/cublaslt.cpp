@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include <weft/error.hpp>
+
 #include "cuda/cuda_support.hpp"
 #include "gemm/rehearsal.hpp"
 
@@ -25,6 +27,20 @@ PlanKey key_of(const Matmul& matmul, const LtActivation& activation, PlanKey::Si
     return key;
 }
 
+/// If there is no room for the algorithm's workspace, takes one that needs none.
+cublasStatus_t launch_within_memory(LtCall& call, const LtAlgorithm& chosen) {
+    try {
+        return call.launch(chosen);
+    } catch (const OutOfMemory&) {
+        for (const LtAlgorithm& frugal : call.suggest(algorithms_to_time, /*with_workspace=*/false)) {
+            if (frugal.workspace_bytes == 0) {
+                return call.launch(frugal);
+            }
+        }
+        throw;
+    }
+}
+
 }  // namespace
 
 CublasLt::CublasLt(const Device& device) : failure_(device.backend().failure()) {
@@ -46,7 +62,7 @@ bool CublasLt::run(const Matmul& matmul, const LtActivation& activation, Stream&
     if (!algorithm) {
         return false;
     }
-    const cublasStatus_t status = call.launch(*algorithm);
+    const cublasStatus_t status = launch_within_memory(call, *algorithm);
     Check("gemm", stream.device())
         .that<DeviceError>(status == CUBLAS_STATUS_SUCCESS || status == CUBLAS_STATUS_NOT_SUPPORTED,
                            "cublasLtMatmul returned {} for {} times {} into {}, with bias {} and epilogue {}",

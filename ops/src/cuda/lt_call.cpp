@@ -4,7 +4,6 @@
 #include <array>
 
 #include <weft/cuda_interop.hpp>
-#include <weft/error.hpp>
 
 #include "cuda/cuda_support.hpp"
 
@@ -227,18 +226,7 @@ std::optional<LtAlgorithm> LtCall::adopt(const LtAlgorithm& chosen) {
 cublasStatus_t LtCall::launch(const LtAlgorithm& chosen) {
     const float alpha = 1;
     const float beta = matmul_.addend ? 1 : 0;
-    Buffer workspace;
-    try {
-        workspace = Buffer(static_cast<std::int64_t>(chosen.workspace_bytes), stream_);
-    } catch (const OutOfMemory&) {
-        constexpr int enough = 8;
-        for (const LtAlgorithm& frugal : suggest(enough, /*with_workspace=*/false)) {
-            if (frugal.workspace_bytes == 0) {
-                return launch(frugal);
-            }
-        }
-        throw;
-    }
+    const Buffer workspace(static_cast<std::int64_t>(chosen.workspace_bytes), stream_);
     return cublasLtMatmul(handle_, &operation_, &alpha, matmul_.b.data(), &b_, matmul_.a.data(), &a_, &beta,
                           addend().data(), &addend_, matmul_.d.data(), &d_, &chosen.algorithm,
                           workspace.data(), chosen.workspace_bytes, cuda_handle(stream_));

@@ -38,8 +38,7 @@ public:
     /// An algorithm that was chosen for a similar call, if it can make this one.
     std::optional<LtAlgorithm> adopt(const LtAlgorithm& chosen);
 
-    /// Takes the workspace from the stream's pool. If that has no room, it takes an algorithm that needs
-    /// none.
+    /// Takes the workspace from the stream's pool.
     cublasStatus_t launch(const LtAlgorithm& chosen);
 
 private:

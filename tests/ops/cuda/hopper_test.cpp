@@ -151,6 +151,25 @@ TEST_CASE("the Hopper kernel runs several waves of thin tiles, to the same bits"
     }
 }
 
+TEST_CASE("one cluster takes all tiles in turn under a small budget of SMs", "[gpu][hopper][small]") {
+    Stream stream = stream_on_hopper();
+    for (const int max_sms : {1, 2}) {
+        for (const EpilogueCase& epilogue : common_epilogues()) {
+            const GemmCase one =
+                make_case({max_sms == 1 ? 40 : 530, 392, 200}, epilogue, usual_operands(epilogue));
+            if (my_turn()) {
+                INFO(to_string(one) << ", max_sms " << max_sms);
+                const GemmFixture fixture(one, stream);
+                const GemmPolicy policy{.tune = false, .max_sms = max_sms, .path = GemmPath::hopper};
+                CHECK(describe_gemm(fixture["a"], fixture["b"], fixture["d"], stream,
+                                    fixture.options(policy)) == "hopper-persistent");
+                fixture.run(policy);
+                CHECK(fixture.results());
+            }
+        }
+    }
+}
+
 TEST_CASE("the Hopper kernel runs several waves of full tiles", "[gpu][hopper][large]") {
     Stream stream = stream_on_hopper();
     using enum EpilogueKind;

@@ -42,8 +42,11 @@ bool suits_kernels(const GemmTask& task) {
 }
 
 bool suits_decode_kernel(const GemmTask& task) {
-    return task.m() <= most_decode_rows && !task.flagged && task.a.size() == 1 && task.b.size() == 1 &&
-           is_k_major(task.a[0][0]) && task.column_sums.empty() &&
+    // It takes a block for each panel at least, whatever the budget.
+    const int panel = task.epilogue<ActivationEpilogue>() != nullptr ? box_size : panel_columns;
+    const bool keeps_budget = task.policy.max_sms == 0 || ceil_div(task.n(), panel) <= task.policy.max_sms;
+    return task.m() <= most_decode_rows && keeps_budget && !task.flagged && task.a.size() == 1 &&
+           task.b.size() == 1 && is_k_major(task.a[0][0]) && task.column_sums.empty() &&
            task.epilogue<ActivationGradientEpilogue>() == nullptr;
 }
 
