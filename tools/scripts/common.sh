@@ -169,6 +169,7 @@ under_mps() (
 # over NCCL takes a turn for each hop.
 run_weft_tests() {
     local ranks=$1 device=$2 gpus=0
+    local -x OMPI_MCA_mpi_yield_when_idle=1 # On a busy machine, spinning ranks take turns on one core.
     shift 2
     [[ $device == cpu ]] || gpus=$(gpu_count)
     if ((gpus > 0 && ranks > gpus)) && has_command nvidia-cuda-mps-control; then
