@@ -128,7 +128,7 @@ TEST_CASE("The first message of a new group is complete when its event is", "[co
     CHECK(read(tensor, reader) == pattern(0, 8));
 }
 
-// Opt-in, since each rank needs about 9 GB: mpirun -np 2 weft-tests "[large]"
+// Opt-in, since each rank needs about 9 GB: mpirun -np 2 weft-tests "Messages past*"
 TEST_CASE("Messages past 2^31 bytes arrive whole", "[.][large]") {
     WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
     constexpr std::int64_t bytes = (std::int64_t{1} << 31) + 8;
