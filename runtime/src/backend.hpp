@@ -74,6 +74,8 @@ public:
     virtual void wait_until_idle() = 0;
     /// Whether work goes into a CUDA graph instead of running.
     virtual bool is_capturing() const = 0;
+    /// Tells one capture from another, whose events it cannot wait on. Zero outside any.
+    virtual std::uint64_t capture_id() const { return 0; }
 
     /// Null when the device is out of memory.
     virtual void* allocate(std::int64_t bytes) = 0;

@@ -138,13 +138,6 @@ public:
     WaitLimit wait_limit() const override { return alarm_->limit(); }
     int sm_count() const override { return sm_count_; }
 
-    std::uint64_t capture_id(const Stream& stream) const override {
-        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-        unsigned long long id = 0;
-        check(cudaStreamGetCaptureInfo(cuda_handle(stream), &status, &id), "cudaStreamGetCaptureInfo");
-        return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
-    }
-
 private:
     void check(cudaError_t status, const char* call) const { check_cuda(status, call, device_); }
 

@@ -19,9 +19,8 @@ using WordPerRank = std::array<std::uint32_t, most_peers>;
 
 /// Every flag has one writer, the rank that indexes it, and rises to the epoch once in every exchange.
 struct ChannelWords {
-    WordPerRank offered;  ///< Gather: that rank's outbox is full.
-    WordPerRank
-        arrived;  ///< That rank's rows are here. In a gather this rank, which fetched them, writes it.
+    WordPerRank offered;   ///< Gather: that rank's outbox is full.
+    WordPerRank arrived;   ///< That rank's rows are here. In a gather, this rank writes it.
     WordPerRank consumed;  ///< That rank is done with the exchange, so what it read may be overwritten.
     WordPerRank stored;    ///< Staged scatter: this rank's kernel has stored that rank's rows.
     WordPerRank counters;  ///< For a kernel to count tiles. Zero between launches.

@@ -29,8 +29,8 @@ void PeerExchange::begin() {
     if (std::exchange(has_begun_, true)) {
         return;
     }
-    capture_ = memory_->backend().capture_id(stream_);
-    memory_->begin_use(memory_->channel(kind_, *index_), stream_);
+    capture_ = stream_.backend().capture_id();
+    memory_->channel(kind_, *index_).begin_use(stream_);
     FlagStep step = with_all(nullptr, &ChannelWords::consumed);
     step.advance = true;
     memory_->backend().run(step, stream_);
@@ -41,12 +41,12 @@ void PeerExchange::end() {
         return;
     }
     // What was begun in a capture that is over never ran, and its events mean nothing.
-    if (has_begun_ && capture_ == memory_->backend().capture_id(stream_)) {
+    if (has_begun_ && capture_ == stream_.backend().capture_id()) {
         join_lane();
         if (kind_ == PeerMemory::Kind::scatter) {  // A gather's copy engine has said so already.
             memory_->backend().run(with_all(&ChannelWords::consumed, nullptr), stream_);
         }
-        memory_->end_use(memory_->channel(kind_, *index_), stream_);
+        memory_->channel(kind_, *index_).end_use(stream_);
     }
     memory_->close(kind_, *index_);
 }

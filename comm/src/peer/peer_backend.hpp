@@ -61,8 +61,6 @@ public:
     /// For other kernels that wait on flags.
     virtual WaitLimit wait_limit() const { return {}; }
     virtual int sm_count() const { return 0; }
-    /// Tells one capture of a graph from another. Zero outside any.
-    virtual std::uint64_t capture_id(const Stream& /*stream*/) const { return 0; }
 };
 
 /// What timeouts and errors of peer memory are called.

@@ -17,8 +17,7 @@ void check_not_capturing(const Stream& stream) {
     Check(operation_name, stream.device())
         .that(!stream.backend().is_capturing(),
               "staging cannot be made or grown while a graph is captured; run the step once beforehand, or "
-              "call "
-              "reserve_overlap");
+              "call reserve_overlap");
 }
 
 std::string why_not_one_machine(const Roster& roster) {
@@ -270,10 +269,10 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
         job.inboxes[rank] = small_.region.of(rank);
         job.controls[rank] = control(rank);
     }
-    begin_use(small_, stream);
+    small_.begin_use(stream);
     const TraceScope scope("small all-reduce", stream);
     backend_->run(job, stream);
-    end_use(small_, stream);
+    small_.end_use(stream);
 }
 
 int PeerMemory::sm_budget(bool beside_copies) const {
@@ -304,18 +303,18 @@ ChannelWords& PeerMemory::words(int rank, Kind kind, int index) const {
     return kind == Kind::gather ? control(rank)->gathers[index] : control(rank)->scatters[index];
 }
 
-void PeerMemory::begin_use(Channel& channel, Stream& stream) const {
+void PeerMemory::Channel::begin_use(Stream& stream) {
     // The caller orders a graph's replays with all else.
-    const std::uint64_t capture = backend_->capture_id(stream);
-    if (channel.last_use && channel.last_capture == capture) {
-        stream.wait(*channel.last_use);
+    const std::uint64_t capture = stream.backend().capture_id();
+    if (last_use && last_capture == capture) {
+        stream.wait(*last_use);
     }
-    channel.is_in_graph = channel.is_in_graph || capture != 0;
+    is_in_graph = is_in_graph || capture != 0;
 }
 
-void PeerMemory::end_use(Channel& channel, Stream& stream) const {
-    channel.last_use = stream.record();
-    channel.last_capture = backend_->capture_id(stream);
+void PeerMemory::Channel::end_use(Stream& stream) {
+    last_use = stream.record();
+    last_capture = stream.backend().capture_id();
 }
 
 }  // namespace weft::detail

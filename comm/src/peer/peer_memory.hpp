@@ -29,6 +29,10 @@ public:
     enum class Kind : std::uint8_t { gather, scatter };
 
     struct Channel {
+        /// Puts `stream` behind the last use, on whichever stream that was.
+        void begin_use(Stream& stream);
+        void end_use(Stream& stream);
+
         Region region{};
         bool is_open = false;
         bool is_in_graph = false;  ///< The region has been captured, and so must never be freed.
@@ -87,9 +91,6 @@ public:
     void close(Kind kind, int index) noexcept;
     Channel& channel(Kind kind, int index) { return channels_[static_cast<std::size_t>(kind)][index]; }
     ChannelWords& words(int rank, Kind kind, int index) const;
-    /// Puts `stream` behind the channel's last use, on whichever stream that was.
-    void begin_use(Channel& channel, Stream& stream) const;
-    void end_use(Channel& channel, Stream& stream) const;
 
     const Roster& roster() const { return *roster_; }
     PeerBackend& backend() const { return *backend_; }

@@ -129,6 +129,13 @@ public:
         return status != cudaStreamCaptureStatusNone;
     }
 
+    std::uint64_t capture_id() const override {
+        cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+        unsigned long long id = 0;
+        check(cudaStreamGetCaptureInfo(handle_, &status, &id), "cudaStreamGetCaptureInfo");
+        return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+    }
+
     void* allocate(std::int64_t bytes) override {
         const CurrentGpu current(device());
         void* data = nullptr;
