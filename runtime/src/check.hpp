@@ -9,18 +9,10 @@
 #include <weft/error.hpp>
 #include <weft/tensor.hpp>
 
+#include "aliasing.hpp"
 #include "scalar.hpp"
 
 namespace weft::detail {
-
-/// Bytes from a view's first element to past its last.
-std::int64_t extent_in_bytes(const TensorView& view);
-
-/// Whether the two views may share a byte. Exact for slices of one tensor; otherwise it compares extents.
-bool overlap(const TensorView& first, const TensorView& second);
-
-/// Whether the two are present and address the same elements in the same way.
-bool same_view(const TensorView& first, const TensorView& second);
 
 /// Validates the arguments of one public call. Messages read "<operation> (rank 2): <cause>".
 /// Arguments are formatted only on failure, so pass views, shapes and types as they are.

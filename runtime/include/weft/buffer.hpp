@@ -14,6 +14,7 @@ namespace weft {
 class Buffer {
 public:
     Buffer() = default;
+    /// Shares ownership of the stream's queue, so the Stream may go first. With 0 bytes, data() is null.
     /// Throws OutOfMemory, naming the size, if the device cannot provide it.
     Buffer(std::int64_t bytes, Stream& stream);
     Buffer(Buffer&& other) noexcept;
@@ -23,7 +24,8 @@ public:
     void* data() const { return data_; }
     std::int64_t bytes() const { return bytes_; }
 
-    /// Makes `stream` the owner. The caller has already ordered it after all earlier uses of the memory.
+    /// Makes `stream`, of the same Device, the owner. The caller has already ordered it after all earlier
+    /// uses of the memory.
     void set_stream(Stream& stream);
 
 private:

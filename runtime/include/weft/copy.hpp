@@ -7,8 +7,11 @@
 
 namespace weft {
 
-/// Copies between tensors of one shape on the stream's device, with any strides, converting the type (to the
-/// nearest value between floating-point types). They must not overlap, unless they are the same view.
+/// Copies between tensors of one shape on the stream's device, with any strides, converting the type. They
+/// must not overlap, unless they are the same view.
+///
+/// A floating-point type gets the nearest value, though f64 and integers reach f16 and bf16 by way of f32. An
+/// integer type gets the value without its fraction, and that must fit.
 void copy(const TensorView& source, const TensorView& destination, Stream& stream);
 
 /// As copy(), from host memory. Waits for the stream, so `source` may be dropped on return.
@@ -17,7 +20,8 @@ void copy_from_host(const TensorView& source, const TensorView& destination, Str
 /// As copy(), to host memory. Waits for the stream, so `destination` may be read on return.
 void copy_to_host(const TensorView& source, const TensorView& destination, Stream& stream);
 
-/// A contiguous view of host values.
+/// A contiguous view of host values, which the caller keeps alive. It can also be an output, unless the
+/// values themselves are const.
 template <class T>
 TensorView host_view(const T* values, const Shape& shape) {
     return {values, dtype_of<T>(), shape, Location{}};

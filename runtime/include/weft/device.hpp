@@ -42,7 +42,11 @@ struct MemoryUsage {
 };
 
 /// A handle to the CPU or one GPU. Copies share one memory pool, plan cache and failure state, which live as
-/// long as any handle, stream or buffer of the device. Thread-safe.
+/// long as any handle, stream or buffer of the device. Each call of cpu() or cuda() makes another device.
+/// Thread-safe.
+///
+/// A call leaves the thread's current GPU as it was, if the process uses that GPU. Otherwise this one stays
+/// current, since going back would start a CUDA context there.
 class Device {
 public:
     static Device cpu(const DeviceOptions& options = {});
@@ -51,15 +55,14 @@ public:
     /// The number of visible GPUs: 0 without a driver, and in a CPU-only build.
     static int cuda_count();
 
-    explicit Device(std::shared_ptr<detail::DeviceBackend> backend);
-
     DeviceKind kind() const { return location().kind; }
     Location location() const;
-    std::string name() const;
+    std::string name() const;  ///< For people to read: "NVIDIA H100 80GB HBM3".
 
     Stream make_stream() const;
     Stream make_stream(const StreamOptions& options) const;
 
+    /// Counted on the host when a Buffer is made or dropped. What the pool keeps for reuse is left out.
     MemoryUsage memory_usage() const;
     void reset_peak_memory() const;
 
@@ -67,9 +70,12 @@ public:
     /// streams throw it. Check it after replaying a CUDA graph, where there is no call that could throw.
     std::exception_ptr status() const;
 
-    detail::DeviceBackend& backend() const { return *backend_; }
-
+    /// Whether the two are copies of one handle, which is more than having one location.
     friend bool operator==(const Device&, const Device&) = default;
+
+    // Not part of the interface.
+    explicit Device(std::shared_ptr<detail::DeviceBackend> backend);
+    detail::DeviceBackend& backend() const { return *backend_; }
 
 private:
     std::shared_ptr<detail::DeviceBackend> backend_;

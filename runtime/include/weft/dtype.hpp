@@ -10,6 +10,7 @@ namespace weft {
 ///
 /// e4m3 and e5m2 are the FP8 types, which also serve as a GEMM's operands. They reach 448 and 57344, and only
 /// e5m2 has infinities. Conversion to either saturates: larger values and infinities become that limit.
+/// Later versions may add types.
 enum class DType : std::uint8_t { f32, f16, bf16, f64, i8, u8, i32, i64, e4m3, e5m2 };
 
 /// Bytes per element.

@@ -4,7 +4,8 @@
 
 namespace weft {
 
-/// Base of everything that Weft throws. The message names the operation, the values and the rank.
+/// Base of Weft's own exceptions. The message names the operation, the values and the rank. What your
+/// callbacks or the standard library throw passes through as it is.
 class Error : public std::runtime_error {
 public:
     using std::runtime_error::runtime_error;

@@ -9,15 +9,17 @@
 
 namespace weft {
 
-/// Sets every element to `value`, converted to the tensor's type.
+// Destinations have any shape and strides, and are on the stream's device.
+
+/// Sets every element to `value`, converted as by copy(). Throws if an integer type cannot hold it.
 void fill(const TensorView& destination, double value, Stream& stream);
 
 /// Each random value is a function of the seed and of the element's row-major index in the whole tensor. So
 /// shards filled apart join into the same tensor, however it is split and whatever their strides.
 struct RandomOptions {
     std::uint64_t seed = 0;
-    std::optional<Shard>
-        shard{};  ///< The part that the destination holds. By default it is the whole tensor.
+    /// The part that the destination holds. By default it is the whole tensor.
+    std::optional<Shard> shard{};
 };
 
 /// Fills a floating-point tensor uniformly between `low` and `high`. The CPU and GPUs give the same bits.

@@ -41,14 +41,15 @@ public:
     Shape shape(std::string_view name) const;
     /// Throws for a type that has no DType. Such a tensor does not keep the others from being read.
     DType dtype(std::string_view name) const;
-    /// Of all files. Where they differ on a key, the first file's value.
+    /// Of all files. Where they differ on a key, the first file's value. Valid while any copy of this lives.
     const Metadata& metadata() const;
     /// The safetensors files that were opened.
     std::vector<std::filesystem::path> files() const;
 
     /// Reads only the shard's bytes into `destination`, which has the shard's local shape and any strides, on
     /// the stream's device. Floating-point types convert to one another; FP8 and integer types must match.
-    /// Stages through at most 16 MiB of host memory, and waits for the stream.
+    /// Stages through at most 16 MiB of host memory, and waits for the stream. If the file fails on the way,
+    /// `destination` is left partly written.
     void read(std::string_view name, const TensorView& destination, Stream& stream,
               const ReadOptions& options = {}) const;
 

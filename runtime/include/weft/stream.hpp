@@ -15,7 +15,6 @@ class StreamBackend;
 /// A point in a stream's work. It may be dropped while streams still wait on it.
 class Event {
 public:
-    explicit Event(std::unique_ptr<detail::EventBackend> backend);
     Event(Event&& other) noexcept;
     Event& operator=(Event&& other) noexcept;
     ~Event();
@@ -25,6 +24,8 @@ public:
     /// Device time from `start` to this event. Both must be timed and complete, and from one device.
     double seconds_since(const Event& start) const;
 
+    // Not part of the interface.
+    explicit Event(std::unique_ptr<detail::EventBackend> backend);
     const detail::EventBackend& backend() const;
 
 private:
@@ -39,10 +40,12 @@ struct EventOptions {
 ///
 /// Every function that takes a stream returns once its work is queued, unless it says that it waits. Memory
 /// that the work uses must stay valid until then; a Tensor made on the same stream does so by itself.
-/// Use a stream from one thread at a time. Its queued work still runs after it is destroyed.
+/// Use a stream from one thread at a time.
+///
+/// Destroying a stream cancels nothing. The last to go, of it and the Tensors made on it, waits on the host
+/// for its work, unless the device has failed.
 class Stream {
 public:
-    explicit Stream(std::shared_ptr<detail::StreamBackend> backend);
     Stream(Stream&& other) noexcept = default;
     Stream& operator=(Stream&& other) noexcept = default;
     ~Stream() = default;
@@ -53,13 +56,17 @@ public:
     Event record(const EventOptions& options = {});
     /// Holds later work back until `event`, which must come from a stream at the same location.
     void wait(const Event& event);
-    /// Queues a host function. On the CPU this is how to queue a kernel of your own. On a GPU it must not
-    /// call CUDA, and cannot be captured. If it throws, the device fails with that exception.
+    /// Queues a host function, which runs on another thread. On the CPU this is how to queue a kernel of your
+    /// own. On a GPU it cannot be captured, and must not call CUDA, as dropping a Tensor that it holds would.
+    /// It cannot wait for its own stream. If it throws, the device fails with that exception; once the device
+    /// has failed, it is skipped.
     void enqueue(std::function<void()> function);
 
     /// Waits on the host for the work queued so far. Throws the device's failure if there is one.
     void synchronize();
 
+    // Not part of the interface.
+    explicit Stream(std::shared_ptr<detail::StreamBackend> backend);
     detail::StreamBackend& backend() const;
 
 private:

@@ -42,6 +42,7 @@ public:
 
     // Other views of the same memory. Each gives an absent view of an absent one.
 
+    /// Keeps the axis, which may be negative. The range lies within it, and may be empty.
     TensorView slice(int axis, Range range) const;
     TensorView rows(Range range) const { return slice(0, range); }
     TensorView columns(Range range) const { return slice(-1, range); }
@@ -65,7 +66,8 @@ private:
 
 std::string to_string(const TensorView& view);  ///< "bf16[2, 3] on cuda:0"
 
-/// A contiguous tensor that owns its memory, and is a view of it. Buffer has the rules for streams.
+/// A contiguous tensor that owns its memory, and is a view of it. Views taken from it stay valid when it is
+/// moved, but do not keep it alive. Buffer has the rules for streams.
 class Tensor : public TensorView {
 public:
     Tensor() = default;
