@@ -14,21 +14,14 @@ namespace weft::detail {
 CudaEngine::CudaEngine(const Device& device) : cublaslt_(device) {
     const CurrentGpu current(device);
     const OutsideCapture outside;
-    const auto attribute = [&](cudaDeviceAttr which) {
-        int value = 0;
-        check_cuda(cudaDeviceGetAttribute(&value, which, device.location().index), "cudaDeviceGetAttribute",
-                   device);
-        return value;
-    };
-    sm_count_ = attribute(cudaDevAttrMultiProcessorCount);
-    has_fp8_cores_ =
-        10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor) >=
-        89;
+    const int major = gpu_attribute(cudaDevAttrComputeCapabilityMajor, device);
+    sm_count_ = gpu_attribute(cudaDevAttrMultiProcessorCount, device);
+    has_fp8_cores_ = 10 * major + gpu_attribute(cudaDevAttrComputeCapabilityMinor, device) >= 89;
     load_fp8_kernels(device);
     load_activation_kernels(device);
     load_column_sum_kernels(device);
     load_norm_kernels(device);
-    has_hopper_kernels_ = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && hopper::load_kernels(device);
+    has_hopper_kernels_ = major == 9 && hopper::load_kernels(device);
 }
 
 const VocabularyKernels& CudaEngine::vocabulary() const {

@@ -24,11 +24,7 @@ bool must_add_in_fp32(const Matmul& matmul, const Device& device) {
     if (matmul.d.dtype() == DType::f32 || (!matmul.addend && !matmul.bias)) {
         return false;
     }
-    int generation = 0;
-    check_cuda(
-        cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device.location().index),
-        "cudaDeviceGetAttribute", device);
-    return generation >= 9 || matmul.d.element_count() < large;
+    return gpu_attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9 || matmul.d.element_count() < large;
 }
 
 /// With a share of the SMs under MPS, cuBLAS 13.1's kernels in clusters of more than two blocks can leave the

@@ -137,11 +137,8 @@ dim3 block_of(int warps) {
 
 /// What the backward kernel may take for its running sums.
 int most_shared_bytes(const Device& device) {
-    int bytes = 0;
-    check_cuda(
-        cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device.location().index),
-        "cudaDeviceGetAttribute", device);
-    return bytes - static_cast<int>(sizeof(RowSumSlots));
+    return gpu_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) -
+           static_cast<int>(sizeof(RowSumSlots));
 }
 
 class CudaNormKernels final : public NormKernels {

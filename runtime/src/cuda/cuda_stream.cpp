@@ -18,15 +18,21 @@ namespace detail {
 
 namespace {
 
+/// The watchdog's thread queries and drops events. Unless their GPU is current, that starts a context on GPU
+/// 0.
 class CudaEvent final : public EventBackend {
 public:
     CudaEvent(const Device& device, bool timed) : EventBackend(device.location(), timed), device_(device) {
         check_cuda(cudaEventCreateWithFlags(&handle_, timed ? cudaEventDefault : cudaEventDisableTiming),
                    "cudaEventCreate", device_);
     }
-    ~CudaEvent() override { cudaEventDestroy(handle_); }
+    ~CudaEvent() override {
+        const CurrentGpu current(device_);
+        cudaEventDestroy(handle_);
+    }
 
     bool is_complete() const override {
+        const CurrentGpu current(device_);
         const OutsideCapture outside;
         const cudaError_t status = forget_if_not_ready(cudaEventQuery(handle_));
         if (status != cudaErrorNotReady) {

@@ -2,9 +2,30 @@
 
 #include <tuple>
 
+#include <cuda.h>
+
 #include "check.hpp"
 
 namespace weft::detail {
+
+namespace {
+
+/// True also if the driver does not say.
+bool has_context(int gpu) noexcept {
+    static auto* const get_device =
+        reinterpret_cast<decltype(&cuDeviceGet)>(find_driver_function("cuDeviceGet"));
+    static auto* const get_state = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
+        find_driver_function("cuDevicePrimaryCtxGetState"));
+    CUdevice device = 0;
+    unsigned flags = 0;
+    int active = 0;
+    const bool is_known = get_device != nullptr && get_state != nullptr &&
+                          get_device(&device, gpu) == CUDA_SUCCESS &&
+                          get_state(device, &flags, &active) == CUDA_SUCCESS;
+    return !is_known || active != 0;
+}
+
+}  // namespace
 
 void check_cuda(cudaError_t status, const char* call, const Device& device) {
     if (status != cudaSuccess) {
@@ -13,6 +34,28 @@ void check_cuda(cudaError_t status, const char* call, const Device& device) {
             .fail<DeviceError>("{} on {}: {}", cudaGetErrorName(status), device.location(),
                                cudaGetErrorString(status));
     }
+}
+
+int gpu_attribute(cudaDeviceAttr attribute, const Device& device) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, attribute, device.location().index), "cudaDeviceGetAttribute",
+               device);
+    return value;
+}
+
+void* find_driver_function(const char* name) noexcept {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    const cudaError_t status =
+        cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
+#else
+    const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr);
+#endif
+    if (status != cudaSuccess) {
+        cudaGetLastError();
+        return nullptr;
+    }
+    return function;
 }
 
 cudaError_t tie_to_captured_graph(const std::shared_ptr<void>& token, cudaStream_t stream) {
@@ -36,11 +79,11 @@ cudaError_t tie_to_captured_graph(const std::shared_ptr<void>& token, cudaStream
 CurrentGpu::CurrentGpu(int index) noexcept {
     int current = index;
     cudaGetDevice(&current);
-    if (current != index) {
-        previous_ = current;
-    }
     // Even if it is already chosen: on a new thread this is what binds the context, which driver calls need.
     cudaSetDevice(index);
+    if (current != index && has_context(current)) {
+        previous_ = current;
+    }
 }
 
 CurrentGpu::~CurrentGpu() {

@@ -13,6 +13,12 @@ namespace weft::detail {
 /// Throws DeviceError, naming `call` and the rank, unless `status` is success.
 void check_cuda(cudaError_t status, const char* call, const Device& device);
 
+int gpu_attribute(cudaDeviceAttr attribute, const Device& device);
+
+/// A function of the driver as of CUDA 12.0, or null. Found at run time, so that programs start on machines
+/// with no driver.
+void* find_driver_function(const char* name) noexcept;
+
 /// Passes on a query's result. "Not ready" is no failure, so it must not stay as the thread's last error.
 inline cudaError_t forget_if_not_ready(cudaError_t status) {
     if (status == cudaErrorNotReady && cudaPeekAtLastError() == cudaErrorNotReady) {
@@ -26,6 +32,9 @@ inline cudaError_t forget_if_not_ready(cudaError_t status) {
 cudaError_t tie_to_captured_graph(const std::shared_ptr<void>& token, cudaStream_t stream);
 
 /// Makes a GPU current on this thread, and restores the caller's choice afterwards.
+///
+/// A thread that never chose has GPU 0, and making a GPU current starts a context on it: half a gigabyte for
+/// each rank, and an error in exclusive mode. So a GPU that has no context is not restored.
 class CurrentGpu {
 public:
     explicit CurrentGpu(int index) noexcept;
@@ -35,7 +44,7 @@ public:
     ~CurrentGpu();
 
 private:
-    int previous_ = -1;  // Negative if nothing was changed.
+    int previous_ = -1;  // Negative if there is nothing to restore.
 };
 
 /// Lets this thread make calls that a graph capture in progress would otherwise forbid (allocations, queries

@@ -7,18 +7,10 @@ namespace weft::detail::hopper {
 
 namespace {
 
-/// Found at run time, so that programs start on machines with no driver.
 auto* map_encoder(const Device& device) {
-    static auto* const encoder = [&] {
-        void* function = nullptr;
-        check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                    cudaEnableDefault, nullptr),
-                   "cudaGetDriverEntryPoint", device);
-        Check("gemm", device)
-            .that<DeviceError>(function != nullptr, "the driver has no cuTensorMapEncodeTiled");
-        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
-    return encoder;
+    static void* const encoder = find_driver_function("cuTensorMapEncodeTiled");
+    Check("gemm", device).that<DeviceError>(encoder != nullptr, "the driver has no cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encoder);
 }
 
 /// The tile with its dense axis last.
