@@ -28,14 +28,20 @@ bool must_add_in_fp32(const Matmul& matmul, const Device& device) {
 }
 
 /// With a share of the SMs under MPS, cuBLAS 13.1's kernels in clusters of more than two blocks can leave the
-/// last tiles of a result unwritten, and report nothing.
+/// last tiles of a result unwritten, and report nothing. Before CUDA 12.3 there is no asking about MPS.
 bool needs_small_clusters([[maybe_unused]] const Device& device) {
-    int under_mps = 1;
 #if CUDART_VERSION >= 12030
-    check_cuda(cudaDeviceGetAttribute(&under_mps, cudaDevAttrMpsEnabled, device.location().index),
-               "cudaDeviceGetAttribute", device);
+    return driver_version() < 12030 || gpu_attribute(cudaDevAttrMpsEnabled, device) != 0;
+#else
+    return true;
 #endif
-    return under_mps != 0;
+}
+
+/// 0 stands for all. A budget that was written for a larger GPU must not pass this one's count.
+std::int32_t sm_target(const GemmPolicy& policy, const Device& device) {
+    return policy.max_sms == 0
+               ? 0
+               : std::min(policy.max_sms, gpu_attribute(cudaDevAttrMultiProcessorCount, device));
 }
 
 constexpr std::array<std::uint16_t, 3> small_clusters{
@@ -100,7 +106,7 @@ LtCall::LtCall(cublasLtHandle_t handle, const Matmul& matmul, const LtActivation
                  "cublasLtMatmulDescInit", stream.device());
     set(CUBLASLT_MATMUL_DESC_TRANSA, is_row_major(matmul.b) ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_TRANSB, is_row_major(matmul.a) ? CUBLAS_OP_N : CUBLAS_OP_T);
-    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{matmul.policy.max_sms});
+    set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sm_target(matmul.policy, stream.device()));
     if (matmul.a_scale) {
         set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, matmul.b_scale.data());
         set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, matmul.a_scale.data());

@@ -80,7 +80,7 @@ Stream borrow_stream(const Device& device, cudaStream_t handle) {
     Stream stream(detail::borrow_cuda_stream(
         device, static_cast<detail::CudaDevice&>(device.backend()).pool(), handle));
 #if CUDART_VERSION >= 12080
-    if (!stream.backend().is_capturing()) {
+    if (detail::driver_version() >= 12080 && !stream.backend().is_capturing()) {
         const detail::CurrentGpu current(device);
         int gpu = 0;
         detail::check_cuda(cudaStreamGetDevice(handle, &gpu), "cudaStreamGetDevice", device);

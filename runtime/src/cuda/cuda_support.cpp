@@ -43,6 +43,12 @@ int gpu_attribute(cudaDeviceAttr attribute, const Device& device) {
     return value;
 }
 
+int driver_version() {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return version;
+}
+
 void* find_driver_function(const char* name) noexcept {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050

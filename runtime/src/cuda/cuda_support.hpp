@@ -15,6 +15,9 @@ void check_cuda(cudaError_t status, const char* call, const Device& device);
 
 int gpu_attribute(cudaDeviceAttr attribute, const Device& device);
 
+/// The newest CUDA that the driver knows, written as CUDART_VERSION is. It may be older than the toolkit.
+int driver_version();
+
 /// A function of the driver as of CUDA 12.0, or null. Found at run time, so that programs start on machines
 /// with no driver.
 void* find_driver_function(const char* name) noexcept;

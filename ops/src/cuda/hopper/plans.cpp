@@ -128,6 +128,9 @@ void run_decode(Engine& engine, const GemmTask& task, Stream& stream) {
 }  // namespace
 
 bool load_kernels(const Device& device) {
+    if (driver_version() < 12010) {  // It refuses parameters of more than 4 KiB.
+        return false;
+    }
     check_cuda(load_persistent_kernels(), "loading kernels", device);
     check_cuda(load_decode_kernels(), "loading kernels", device);
     return true;

@@ -8,7 +8,8 @@
 
 namespace weft::detail::hopper {
 
-/// Loads the kernels on the current GPU, which has compute capability 9.0. False if this build has none.
+/// Loads the kernels on the current GPU, which has compute capability 9.0. False if this build has none, or
+/// the driver cannot run them.
 bool load_kernels(const Device& device);
 
 /// The plans that can run the task, which has no empty axis; none if it does not suit the kernels.
