@@ -175,5 +175,20 @@ TEST_CASE("safetensors: a write follows a link and keeps permissions", "[safeten
     CHECK(folder.names() == Names{"f", "link"});
 }
 
+TEST_CASE("safetensors: a write follows a link to a file that is not there yet", "[safetensors]") {
+    Stream stream = device().make_stream();
+    const ScratchFolder folder;
+    fs::create_directory(folder / "disk");
+    fs::create_symlink("disk/latest", folder / "link");
+    fs::create_symlink("step-1", folder / "disk/latest");
+    write_safetensors({}, folder / "link", stream);
+    CHECK(fs::is_symlink(folder / "link"));
+    CHECK(fs::is_regular_file(folder / "disk/step-1"));
+
+    fs::create_symlink("loop", folder / "loop");
+    CHECK_THROWS_NAMING(write_safetensors({}, folder / "loop", stream), FileError, "form a loop");
+    CHECK(fs::is_symlink(folder / "loop"));
+}
+
 }  // namespace
 }  // namespace weft::test

@@ -11,16 +11,30 @@ namespace weft::detail {
 
 namespace fs = std::filesystem;
 
-AtomicFile::AtomicFile(const fs::path& path) : path_(path) {
+namespace {
+
+/// Where a chain of symbolic links ends, whether or not a file is there yet.
+fs::path follow_links(fs::path path, const Check& check) {
+    constexpr int most_links = 40;  // As Linux allows.
+    std::error_code error;
+    for (int links = 0; fs::is_symlink(path, error); ++links) {
+        check.that<FileError>(links < most_links, "cannot write: its symbolic links form a loop");
+        path = path.parent_path() / fs::read_symlink(path, error);
+        check.that<FileError>(!error, "cannot write: {}", error.message());
+    }
+    return path;
+}
+
+}  // namespace
+
+AtomicFile::AtomicFile(const fs::path& path) {
     const Check check(path.native());
     std::error_code error;
     const fs::file_status old = fs::status(path, error);
-    if (fs::exists(old)) {
-        // Renaming over a device such as /dev/null would destroy it.
-        check.that<FileError>(fs::is_regular_file(old), "cannot write: it exists and is not a regular file");
-        path_ = fs::canonical(path, error);
-        check.that<FileError>(!error, "cannot write: {}", error.message());
-    }
+    // Renaming over a device such as /dev/null would destroy it.
+    check.that<FileError>(!fs::exists(old) || fs::is_regular_file(old),
+                          "cannot write: it exists and is not a regular file");
+    path_ = follow_links(path, check);
 
     for (int attempt = 0; !descriptor_; ++attempt) {
         temporary_ = path_.parent_path() / fmt::format(".weft-{}-{}.tmp", ::getpid(), attempt);
