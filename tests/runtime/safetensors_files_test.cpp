@@ -225,5 +225,22 @@ TEST_CASE("safetensors: a folder without an index", "[safetensors]") {
     CHECK(SafetensorsReader(folder.path()).names() == Names{"c"});
 }
 
+TEST_CASE("safetensors: a missing shard is named, whatever the numbering and the other files",
+          "[safetensors]") {
+    const auto open = [](const Names& stems) {
+        const ScratchFolder folder;
+        for (const std::string& stem : stems) {
+            folder.write(stem + ".safetensors", file_with(stem, 1));
+        }
+        return SafetensorsReader(folder.path()).names().size();
+    };
+    CHECK_THROWS_NAMING(open({"adapter", "m-00001-of-00002"}), FileError,
+                        "'m-00002-of-00002.safetensors' is missing");
+    CHECK_THROWS_NAMING(open({"m-00002-of-000002"}), FileError, "'m-00001-of-000002.safetensors' is missing");
+    CHECK_THROWS_NAMING(open({"m-1-of-3", "m-3-of-3"}), FileError, "'m-2-of-3.safetensors' is missing");
+    CHECK(open({"m-00000-of-00002", "m-00001-of-00002"}) == 2);
+    CHECK(open({"best-of-3", "1-of-many"}) == 2);
+}
+
 }  // namespace
 }  // namespace weft::test

@@ -1,6 +1,8 @@
 #include "files/safetensors_contents.hpp"
 
 #include <algorithm>
+#include <charconv>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -82,19 +84,24 @@ std::vector<std::string> ending_in(std::string_view suffix, std::vector<std::str
 
 // Without an index, only a name such as "model-00001-of-00003.safetensors" tells that there are others.
 void check_siblings(const std::string& name, const std::vector<std::string>& names, const Check& check) {
-    constexpr std::size_t digits = 5;
     const std::size_t of = name.rfind("-of-");
-    if (of == std::string::npos || of < digits) {
+    if (of == std::string::npos) {
         return;
     }
-    const std::string total = name.substr(of + 4, digits);
-    if (total.size() != digits || total.find_first_not_of("0123456789") != std::string::npos) {
+    const std::string head = name.substr(0, of);
+    const std::string tail = name.substr(of);
+    const std::string stem = head.substr(0, head.find_last_not_of("0123456789") + 1);
+    int count = 0;
+    std::from_chars(tail.data() + std::strlen("-of-"), tail.data() + tail.size(), count);
+    const auto is_sibling = [&](const std::string& other) {
+        return other.starts_with(stem) && other.ends_with(tail);
+    };
+    // Some models count from 0, so any full set passes.
+    if (stem == head || std::ranges::count_if(names, is_sibling) >= count) {
         return;
     }
-    const int count = std::stoi(total);
-    for (int number = 1; number <= count && std::ssize(names) < count; ++number) {
-        const std::string sibling =
-            fmt::format("{}{:05}{}", name.substr(0, of - digits), number, name.substr(of));
+    for (int number = 1; number <= count; ++number) {
+        const std::string sibling = fmt::format("{}{:0{}}{}", stem, number, head.size() - stem.size(), tail);
         check.that<FileError>(std::ranges::binary_search(names, sibling),
                               "the shard '{}' is missing: an incomplete download?", sibling);
     }
