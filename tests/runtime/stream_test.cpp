@@ -114,6 +114,13 @@ TEST_CASE("the first failure of queued work reaches every stream of its device a
     CHECK(device().status() == nullptr);
 }
 
+TEST_CASE("a queued function that waits for its own stream fails instead of hanging", "[runtime]") {
+    const Device cpu = Device::cpu();
+    Stream stream = cpu.make_stream();
+    stream.enqueue([&stream] { stream.synchronize(); });
+    CHECK_THROWS_NAMING(stream.synchronize(), InvalidArgument, "its own stream");
+}
+
 TEST_CASE("buffers are aligned and counted", "[runtime]") {
     const Device counted = fresh_device();
     Stream stream = counted.make_stream();

@@ -68,6 +68,8 @@ public:
     }
 
     void wait_until_idle() override {
+        Check("Stream::synchronize", device())
+            .that(!queue_.is_own_thread(), "a queued function cannot wait for its own stream");
         give_up_if_unwinding(*this);
         queue_.wait_until_idle();
     }

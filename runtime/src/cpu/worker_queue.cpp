@@ -42,7 +42,7 @@ WorkerQueue::WorkerQueue(std::shared_ptr<FailureSlot> failure)
 
 WorkerQueue::~WorkerQueue() {
     // A task may hold the last reference to its own stream, and a thread cannot wait for itself.
-    const bool can_join = thread_.get_id() != std::this_thread::get_id() && wait_until_idle();
+    const bool can_join = !is_own_thread() && wait_until_idle();
     {
         const std::lock_guard lock(shared_->mutex);
         shared_->stopping = true;

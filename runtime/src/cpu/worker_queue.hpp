@@ -20,6 +20,9 @@ public:
     /// The task must not throw.
     void push(std::function<void()> task);
 
+    /// Whether the caller is one of the tasks.
+    bool is_own_thread() const { return thread_.get_id() == std::this_thread::get_id(); }
+
     /// Waits for all tasks. After a failure it gives the running one only a short time, and returns whether
     /// that was enough.
     bool wait_until_idle();
