@@ -12,6 +12,16 @@ using detail::FillValues;
 
 namespace {
 
+/// Otherwise converting it is undefined, and the CPU and GPUs give different numbers.
+bool can_hold(DType dtype, double value) {
+    if (is_floating_point(dtype)) {
+        return true;
+    }
+    const bool is_signed = dtype != DType::u8;
+    const double limit = std::ldexp(1.0, static_cast<int>(8 * size_of(dtype)) - (is_signed ? 1 : 0));
+    return std::trunc(value) >= (is_signed ? -limit : 0) && value < limit;
+}
+
 void fill_random(const Check& check, const TensorView& destination, FillValues values, Stream& stream,
                  const RandomOptions& options) {
     check.output("the destination", destination);
@@ -33,7 +43,9 @@ void fill_random(const Check& check, const TensorView& destination, FillValues v
 }  // namespace
 
 void fill(const TensorView& destination, double value, Stream& stream) {
-    Check("fill", stream.device()).output("the destination", destination);
+    const Check check("fill", stream.device());
+    check.output("the destination", destination);
+    check.that(can_hold(destination.dtype(), value), "{} does not fit in {}", value, destination.dtype());
     if (destination.element_count() > 0) {
         stream.backend().fill(destination, destination.strides(), {.offset = value});
     }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <weft/copy.hpp>
 #include <weft/error.hpp>
 #include <weft/fill.hpp>
 
@@ -44,6 +45,23 @@ TEST_CASE("fill sets exactly the view's elements, in every type", "[runtime]") {
             }
         }
     }
+}
+
+TEST_CASE("fill refuses a value that an integer type cannot hold", "[runtime]") {
+    Stream stream = device().make_stream();
+    const auto filled = [&](DType dtype, double value) {
+        const Tensor tensor({1}, dtype, stream);
+        fill(tensor, value, stream);
+        return to_vector<double>(tensor, stream).front();
+    };
+    CHECK(filled(DType::u8, 255) == 255);
+    CHECK(filled(DType::i8, -128) == -128);
+    CHECK(filled(DType::i64, -0x1p63) == -0x1p63);
+    CHECK_THROWS_NAMING(filled(DType::u8, 256), InvalidArgument, "256", "u8");
+    CHECK_THROWS_NAMING(filled(DType::u8, -1), InvalidArgument, "-1", "u8");
+    CHECK_THROWS_NAMING(filled(DType::i8, 128), InvalidArgument, "128", "i8");
+    CHECK_THROWS_NAMING(filled(DType::i32, std::nan("")), InvalidArgument, "nan", "i32");
+    CHECK_THROWS_NAMING(filled(DType::i64, 0x1p63), InvalidArgument, "i64");
 }
 
 TEST_CASE("random shards join into the same tensor, whatever the split, strides and type", "[runtime]") {
