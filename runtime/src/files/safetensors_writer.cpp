@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <map>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <weft/copy.hpp>
 
