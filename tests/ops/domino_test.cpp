@@ -119,6 +119,30 @@ TEST_CASE("Domino rounds a gradient once, not per micro-batch", "[domino]") {
     }
 }
 
+TEST_CASE("tied blocks add up their gradients, and never overwrite each other's", "[domino]") {
+    Stream stream = device().make_stream();
+    const MlpOptions options{.in_features = 6, .hidden_features = 8L * world().size()};
+    ParallelMlp first(world(), options);
+    ParallelMlp second(world(), options);  // One seed gives both the same weights.
+    const Tensor x = upload(random_matrix(4, 6, DType::f32, 1), DType::f32, stream);
+    const Tensor y(x.shape(), DType::f32, stream);
+    Domino domino({{.mlp = &first}, {.mlp = &second}});
+    domino.backward(domino.forward(x, y, stream), x, {}, stream);
+    const Parameter& shared = first.parameter("up.weight");
+    const Matrix sum =
+        download(shared.gradient, stream) + download(second.parameter("up.weight").gradient, stream);
+
+    second.bind("up.weight", shared.value, shared.gradient);
+    Saved saved = domino.forward(x, y, stream);
+    const auto backward = [&](bool accumulate) {
+        domino.backward(std::move(saved), x, {}, stream, {.accumulate = accumulate});
+    };
+    CHECK_THROWS_NAMING(backward(false), InvalidArgument, "blocks 0 and 1 share a gradient", "accumulate");
+    fill(shared.gradient, 0, stream);
+    backward(true);
+    CHECK(matches(shared.gradient, sum, tolerance(DType::f32), stream));
+}
+
 TEST_CASE("two stacks are in flight at once, and backward takes another stream", "[domino]") {
     Stream stream = device().make_stream();
     Stream other = device().make_stream();

@@ -3,8 +3,8 @@
 // Domino: a stack of tensor-parallel blocks, run in micro-batches so that each all-reduce hides behind other
 // work. docs/domino.md has the timeline, and <weft/layer.hpp> the rules for all calls.
 //
-// Every rank holds all tokens. Activations are [batch, ..., features], and micro-batches split the first
-// axis.
+// Every rank holds all tokens.
+// Activations are [batch, ..., features], and micro-batches split the first axis.
 
 #include <cstdint>
 #include <functional>
@@ -88,7 +88,7 @@ public:
     Saved forward(const TensorView& x, const TensorView& y, Stream& stream,
                   const DominoForwardOptions& options = {});
     /// dy is shaped like y, and dx like x. dx may be absent if it is not wanted.
-    /// Each of the layers' gradients is one sum over the whole batch, rounded once.
+    /// Each gradient is one sum over the whole batch, rounded once. Blocks that share one need `accumulate`.
     void backward(Saved&& saved, const TensorView& dy, const TensorView& dx, Stream& stream,
                   const DominoBackwardOptions& options = {});
 

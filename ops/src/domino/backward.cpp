@@ -2,7 +2,9 @@
 // whole batch, which rounds once, costs what it does unsplit, and covers the block's last all-reduce.
 
 #include <algorithm>
-#include <optional>
+#include <cstdint>
+#include <utility>
+#include <vector>
 
 #include <weft/trace_scope.hpp>
 
@@ -18,6 +20,28 @@ namespace {
 bool may_train(const Block& block) {
     return block.before.forward || block.middle.forward || block.after.forward ||
            any_gradient(block.columns()) || any_gradient({&block.row(), 1});
+}
+
+/// Refuses blocks that are bound to one gradient, since the last to write it would erase the other's part.
+void check_untied(const Check& check, const Stack& stack) {
+    using AddressAndBlock = std::pair<std::uintptr_t, std::size_t>;
+    std::vector<AddressAndBlock> gradients;
+    for (std::size_t index = 0; index < stack.blocks.size(); ++index) {
+        for (const LayerState* layer : stack.blocks[index].layers) {
+            for (const Parameter& parameter : layer->parameters()) {
+                if (parameter.gradient.element_count() > 0) {
+                    gradients.emplace_back(reinterpret_cast<std::uintptr_t>(parameter.gradient.data()),
+                                           index);
+                }
+            }
+        }
+    }
+    std::ranges::sort(gradients);
+    const auto tied = std::ranges::adjacent_find(gradients, {}, &AddressAndBlock::first);
+    if (tied != gradients.end()) {
+        check.fail("blocks {} and {} share a gradient: zero it beforehand, and pass accumulate",
+                   tied[0].second, tied[1].second);
+    }
 }
 
 /// The gradients of a block's activations. Those of x and `normalized` are absent if they are not needed.
@@ -58,8 +82,7 @@ public:
                          data.hidden.as_matrix(), call.stream, {accumulate, call.policy}),
           column_gradients_(call.check, call.group, block.columns(), as_matrices(gradients_.projections),
                             data.normalized.as_matrix(), call.stream, {accumulate, call.policy}) {
-        // The residual's gradient is the same on all ranks, so it joins after the all-reduce, if there is
-        // one.
+        // The residual's gradient is the same on all ranks, so it joins after any all-reduce.
         const bool joins_sum =
             block.residual == (block.before.forward ? Residual::normalized : Residual::input);
         adds_late_ = dx && joins_sum && !call.is_alone();
@@ -169,6 +192,9 @@ void stack_backward(const Stack& stack, Saved& saved, const TensorView& dy, cons
             layer->remember(stream);
         }
         check_parameters(backward.operands, Pass::backward, block);
+    }
+    if (!options.accumulate) {
+        check_untied(backward.check, stack);
     }
 
     SavedStack& kept = *backward.state.stack;
