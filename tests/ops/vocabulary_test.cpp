@@ -12,6 +12,7 @@
 
 #include "comm/fixtures.hpp"
 #include "ops/uneven_rows.hpp"
+#include "support/vocabulary_reference.hpp"
 
 namespace weft::test {
 namespace {
@@ -40,41 +41,6 @@ Matrix skewed_ids(std::int64_t tokens, int size) {
     }
     return ids;
 }
-
-/// [tokens, size]. An ignored token's row is 0.
-Matrix one_hot(const Matrix& ids, std::int64_t size) {
-    Matrix rows(ids.width(), size);
-    for (std::int64_t token = 0; token < ids.width(); ++token) {
-        if (ids(0, token) >= 0) {
-            rows(token, static_cast<std::int64_t>(ids(0, token))) = 1;
-        }
-    }
-    return rows;
-}
-
-struct ExpectedLoss {
-    ExpectedLoss(const Matrix& logits, const Matrix& targets, const Matrix& d_losses, double smoothing)
-        : losses(1, logits.height()), d_logits(logits.height(), logits.width()) {
-        const Matrix hot = one_hot(targets, logits.width());
-        for (std::int64_t token = 0; token < logits.height(); ++token) {
-            const Matrix row = logits.rows({token, token + 1});
-            const double largest = std::ranges::max(row.values());
-            double sum = 0;
-            for (const double logit : row.values()) {
-                sum += std::exp(logit - largest);
-            }
-            for (std::int64_t id = 0; id < row.width() && targets(0, token) >= 0; ++id) {
-                const double log_share = row(0, id) - largest - std::log(sum);
-                const double wanted = (1 - smoothing) * hot(token, id) + smoothing / row.width();
-                losses(0, token) -= wanted > 0 ? wanted * log_share : 0;
-                d_logits(token, id) = d_losses(0, token) * (std::exp(log_share) - wanted);
-            }
-        }
-    }
-
-    Matrix losses;
-    Matrix d_logits;
-};
 
 void check_loss(const Partition& vocabulary, const Matrix& logits, const Matrix& targets, float smoothing,
                 DType dtype, const Layout& layout = {}) {
@@ -283,6 +249,22 @@ TEST_CASE("An ignore_index inside the vocabulary is ignored too", "[vocabulary]"
     const Tensor losses({2}, DType::f32, stream);
     cross_entropy_forward(world(), balanced(8), logits, targets, losses, stream, {.ignore_index = 0});
     CHECK(matches(losses, row_of({0, std::log(8)}), tolerance(DType::f32), stream));
+}
+
+TEST_CASE("Cross-entropy's gradient takes a weight for each sequence", "[vocabulary]") {
+    Stream stream = device().make_stream();
+    const Range own_ids = own(balanced(8));
+    const Matrix all_logits = random_matrix(6, 8, DType::f32, 1);
+    const Matrix all_targets = skewed_ids(6, 8);
+    const Tensor logits = upload(all_logits.columns(own_ids), DType::f32, stream);
+    const Tensor targets = upload_vector(all_targets, DType::i32, stream);
+    const Tensor losses({2, 3}, DType::f32, stream);
+    const TensorView unfolded = logits.reshaped({2, 3, own_ids.size()});
+    cross_entropy_backward(
+        cross_entropy_forward(world(), balanced(8), unfolded, targets.reshaped({2, 3}), losses, stream),
+        tensor_of({2, 5}, DType::f32, stream).reshaped({2, 1}), unfolded, stream);
+    const ExpectedLoss expected(all_logits, all_targets, row_of({2, 2, 2, 5, 5, 5}), 0);
+    CHECK(matches(logits, expected.d_logits.columns(own_ids), tolerance(DType::f32), stream));
 }
 
 TEST_CASE("Argmax picks the lowest id of the largest logit", "[vocabulary]") {

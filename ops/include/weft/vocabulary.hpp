@@ -4,9 +4,9 @@
 // same call gives the same bits. <weft/layer.hpp> has the rules for all calls.
 //
 // `vocabulary` gives each rank's token ids, and is the same on all ranks. Any part of it may be empty.
-// Ids and targets are i32 or i64, one for each of all tokens, and equal on all ranks. One that is outside the
-// vocabulary is never used as an index: its token's results are NaN, and the device fails with an Error that
-// names it, at the next Stream::synchronize or Device::status.
+// Ids and targets are i32 or i64, one for each of all tokens, equal on all ranks, and with axes that fold
+// into one. One outside the vocabulary is never used as an index: its token's results are NaN, and the device
+// fails with an Error that names it, at the next Stream::synchronize or Device::status.
 
 #include <cstdint>
 

@@ -1,5 +1,6 @@
 // Cross-entropy and argmax. Each reads this rank's logits once, and makes one small collective call.
 
+#include <weft/copy.hpp>
 #include <weft/trace_scope.hpp>
 #include <weft/vocabulary.hpp>
 
@@ -30,18 +31,26 @@ void check_logits(const Check& check, const TensorView& logits, const TensorView
     Operands(check, "logits", logits).input("logits", logits, with_last_axis(ids.shape(), own.size()));
 }
 
-/// An f32 for each token, as a column.
-TensorView loss_column(const Check& check, std::string_view name, const TensorView& view) {
-    check.dtype(name, view, DType::f32);
-    return token_vector(check, name, view).reshaped({view.element_count(), 1});
-}
-
 TensorView for_each_token(const Check& check, const TensorView& d_losses, const Shape& tokens) {
     check.input("d_losses", d_losses);
+    check.dtype("d_losses", d_losses, DType::f32);
     try {
         return d_losses.broadcast_to(tokens);
     } catch (const InvalidArgument&) {
         check.fail("d_losses is {}, which does not broadcast to the losses, {}", d_losses, tokens);
+    }
+}
+
+/// A value for each token as a column. One that repeats along only some axes, as a weight for each sequence
+/// does, has no single stride, and is copied to `room`.
+TensorView as_column(const TensorView& values, Tensor& room, Stream& stream) {
+    const Shape column{values.element_count(), 1};
+    try {
+        return values.reshaped(column);
+    } catch (const InvalidArgument&) {
+        room = Tensor(values.shape(), values.dtype(), stream);
+        copy(values, room, stream);
+        return room.reshaped(column);
     }
 }
 
@@ -62,9 +71,10 @@ Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, con
     check.shape("losses", losses, targets.shape());
     check.apart("logits", logits, "losses", losses);
     check.apart("targets", targets, "losses", losses);
-    const TensorView column = loss_column(check, "losses", losses);
-
+    check.dtype("losses", losses, DType::f32);
     const std::int64_t count = targets.element_count();
+    const TensorView column = token_vector(check, "losses", losses).reshaped({count, 1});
+
     const Tensor summaries = room_for<LogitSummary>(group.size() * count, stream);
     Tensor softmaxes = room_for<Softmax>(count, stream);
     LossRows rows{.targets = token_ids(group, vocabulary, flat_targets, stream),
@@ -99,14 +109,15 @@ void cross_entropy_backward(Saved&& saved, const TensorView& d_losses, const Ten
     const Check check = check_call(loss_kind.backward, state.tokens.group(), stream);
     const TensorView& logits = state.x;
     SavedLoss& loss = *state.loss;
-    const TensorView column =
-        loss_column(check, "d_losses", for_each_token(check, d_losses, loss.targets.shape()));
+    const TensorView weights = for_each_token(check, d_losses, loss.targets.shape());
     Operands operands(check, "logits", logits);
     operands.output("d_logits", d_logits, logits.shape());
     operands.input("logits", logits, logits.shape(), d_logits);
     check.apart("d_losses", d_losses, "d_logits", d_logits);
     check.apart("targets", loss.targets, "d_logits", d_logits);
 
+    Tensor room;
+    const TensorView column = as_column(weights, room, stream);
     const Saved consumed = consume(saved, stream);
     loss.softmaxes.set_stream(stream);
     if (logits.element_count() > 0) {
