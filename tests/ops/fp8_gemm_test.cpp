@@ -11,6 +11,7 @@
 #include "gemm/engine.hpp"
 #include "gemm/rehearsal.hpp"
 #include "ops/fp8_operand.hpp"
+#include "ops/random_case.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
 #include "support/turns.hpp"
@@ -108,6 +109,23 @@ TEST_CASE("an FP8 gemm is exact on small integers", "[fp8]") {
             }
         }
     }
+}
+
+TEST_CASE("random FP8 gemms are exact", "[property][fp8]") {
+    for_random_cases(16, [](RandomCase& random) {
+        const Fp8Case test{.m = random.size(64),
+                           .n = random.size(64),
+                           .k = random.size(64),
+                           .a_type = random.among({DType::e4m3, DType::e5m2}),
+                           .b_type = random.among({DType::e4m3, DType::e5m2}),
+                           .a = random.own_layout(),
+                           .b = random.own_layout(),
+                           .d = random.own_layout(),
+                           .bias = random.coin(),
+                           .residual = random.coin(),
+                           .accumulate = random.one_in(3)};
+        check_exact(test, random.compute_type());
+    });
 }
 
 TEST_CASE("a tuned FP8 gemm over a long k matches fp64", "[fp8]") {

@@ -10,6 +10,7 @@
 #include <weft/error.hpp>
 #include <weft/fill.hpp>
 
+#include "ops/random_case.hpp"
 #include "ops/uneven_rows.hpp"
 #include "support/catch.hpp"
 #include "support/clustering_reference.hpp"
@@ -31,6 +32,19 @@ struct Setup {
     bool alone = false;  // Each rank clusters all of x by itself.
 };
 
+/// `assignments` and `scores` have room for all rows, and hold this rank's.
+Clustering gather_results(const Group& group, const Partition& rows, const GuardedTensor& centers,
+                          const GuardedTensor& assignments, const GuardedTensor& scores, Stream& stream) {
+    const Range own = rows.range(group.rank());
+    group.all_gather(assignments.rows(own), assignments, stream, {.partition = rows});
+    group.all_gather(scores.rows(own), scores, stream, {.partition = rows});
+    for (const GuardedTensor* output : {&centers, &assignments, &scores}) {
+        CHECK(output->guards_intact(stream));
+    }
+    return {download(centers, stream), to_vector<std::int64_t>(assignments, stream),
+            to_vector<double>(scores, stream)};
+}
+
 Clustering cluster(const Matrix& x, std::int64_t clusters, int iterations, const Setup& setup) {
     Stream stream = device().make_stream();
     const Group group = setup.alone ? Group::alone(device()) : world();
@@ -44,13 +58,7 @@ Clustering cluster(const Matrix& x, std::int64_t clusters, int iterations, const
 
     spherical_kmeans(group, own_x, centers, assignments.rows(own), scores.rows(own), stream,
                      {.iterations = iterations, .initial_centers = initial, .seed = setup.seed});
-    group.all_gather(assignments.rows(own), assignments, stream, {.partition = rows});
-    group.all_gather(scores.rows(own), scores, stream, {.partition = rows});
-    for (const GuardedTensor* output : {&centers, &assignments, &scores}) {
-        CHECK(output->guards_intact(stream));
-    }
-    return {download(centers, stream), to_vector<std::int64_t>(assignments, stream),
-            to_vector<double>(scores, stream)};
+    return gather_results(group, rows, centers, assignments, scores, stream);
 }
 
 void check_steps(std::int64_t rows, std::int64_t width, std::int64_t clusters, DType dtype,
@@ -85,6 +93,35 @@ TEST_CASE("each step of k-means matches fp64 at any type, width and strides", "[
     check_steps(150, 19, 1, DType::f16, {.step = 2, .offset = 1});
     check_steps(50, 1, 2, DType::f32);
     check_steps(0, 8, 2, DType::bf16);
+}
+
+TEST_CASE("a step of random k-means matches fp64 under random delays", "[property][clustering]") {
+    for_random_cases(16, [](RandomCase& random) {
+        const Group& group = random.group();
+        Stream& stream = random.stream();
+        const Partition rows = random.partition(40);
+        const Range own = rows.range(group.rank());
+        const Shape shape{random.between(1, 20), 8 + random.size(40)};
+        const DType dtype = random.compute_type();
+        CAPTURE(rows.total(), to_string(shape), dtype);
+        const Matrix x = random_matrix(rows.total(), shape[1], dtype, random.seed());
+        const Matrix initial = random_matrix(shape[0], shape[1], DType::f32, random.seed());
+        const GuardedTensor first(initial, DType::f32, stream, random.own_layout());
+        const GuardedTensor centers(shape, DType::f32, stream, random.own_layout());
+        const GuardedTensor assignments({rows.total()}, DType::i64, stream, random.own_layout());
+        const GuardedTensor scores({rows.total()}, DType::f32, stream, random.own_layout());
+        const GuardedTensor own_x = random.late_input(x.rows(own), dtype, random.own_layout());
+
+        Matrix expected = unit_rows(initial);
+        for (const int iterations : {0, 1}) {
+            spherical_kmeans(group, own_x, centers, assignments.rows(own), scores.rows(own), stream,
+                             {.iterations = iterations, .initial_centers = first});
+            const Clustering result = gather_results(group, rows, centers, assignments, scores, stream);
+            CHECK(matches(result.centers, expected, tolerance(DType::f32)));
+            CHECK(are_best(x, rounded(result.centers, dtype), result.assignments, result.scores));
+            expected = moved_centers(x, result.assignments, result.centers);
+        }
+    });
 }
 
 TEST_CASE("k-means holds one block of scores at a time", "[clustering]") {

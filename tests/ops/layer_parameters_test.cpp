@@ -7,6 +7,7 @@
 #include <weft/fill.hpp>
 
 #include "ops/layer_trial.hpp"
+#include "ops/random_case.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
 
@@ -27,6 +28,98 @@ MlpOptions gated_mlp(const ParameterOptions& parameters) {
 double root_mean_square(const Matrix& matrix) {
     return std::sqrt(column_sums(column_sums(multiplied(matrix, matrix)).transposed())(0, 0) /
                      static_cast<double>(matrix.values().size()));
+}
+
+struct QkvCase {
+    std::int64_t kv_heads = 1;
+    std::int64_t group_heads = 3;  ///< The Q heads of each KV head.
+    std::int64_t head = 4;
+    std::int64_t tokens = 6;
+    ForwardOptions options{};
+    bool accumulate = false;
+};
+
+void check_qkv(const QkvCase& qkv_case, const Group& group, Stream& stream) {
+    constexpr std::int64_t in = 8;
+    const auto& [kv_heads, group_heads, head, tokens, options, accumulate] = qkv_case;
+    CAPTURE(kv_heads, group_heads, head, tokens, options.sequence_parallel, options.overlap, accumulate);
+    const int rank = group.rank();
+    const int ranks = group.size();
+    const std::vector<std::int64_t> outs{kv_heads * group_heads * head, kv_heads * head, kv_heads * head};
+    ColumnParallelLinear qkv(group, {.in_features = in,
+                                     .out_features = outs,
+                                     .dtype = DType::bf16,
+                                     .bias = true,
+                                     .kv_heads = kv_heads,
+                                     .parameters = {.gradient_dtype = DType::f32}});
+
+    Range replicas{rank, rank + 1};
+    Range own_heads = share_of(kv_heads, rank, ranks);
+    for (int index = 0; index < kv_heads && kv_heads < ranks; ++index) {
+        if (const Range run = share_of(ranks, index, static_cast<int>(kv_heads)); run.begin <= rank) {
+            replicas = run;
+            own_heads = {index, index + 1};
+        }
+    }
+    const auto replica_count = static_cast<int>(replicas.size());
+    const auto replica_index = static_cast<int>(rank - replicas.begin);
+    const Range queries = share_of(own_heads.size() * group_heads * head, replica_index, replica_count, head);
+    const std::int64_t first_query = own_heads.begin * group_heads * head;
+    CHECK(qkv.features(0) == Range{first_query + queries.begin, first_query + queries.end});
+    CHECK(qkv.features(2) == Range{own_heads.begin * head, own_heads.end * head});
+    CHECK(qkv.parameter("1.weight").shard.replicas == replica_count);
+    CHECK(qkv.parameter("2.bias").shard.replica_index == replica_index);
+    CHECK(RowParallelLinear(group, {.in_features = outs[0], .out_features = in, .features = qkv.features(0)})
+              .features() == qkv.features(0));
+
+    // Whole numbers, so that all sums are exact.
+    const Range own = options.sequence_parallel ? share_of(tokens, rank, ranks) : Range{0, tokens};
+    const Matrix x = random_integers(tokens, in, -2, 2, 1);
+    Matrix dx(tokens, in);
+    std::vector<Matrix> expected_ys;
+    std::vector<Matrix> whole_dys;
+    std::vector<GuardedTensor> ys;
+    std::vector<Tensor> dys;
+    for (std::size_t j = 0; j < outs.size(); ++j) {
+        const Range features = qkv.features(j);
+        const Matrix weight = random_integers(outs[j], in, -1, 1, 10 + j);
+        const Matrix bias = random_integers(1, outs[j], -2, 2, 20 + j);
+        const Matrix& dy = whole_dys.emplace_back(random_integers(tokens, outs[j], -2, 2, 30 + j));
+        assign_part(qkv.parameter(std::to_string(j) + ".weight").value, weight, {.row = features.begin},
+                    stream);
+        assign_part(qkv.parameter(std::to_string(j) + ".bias").value, bias, {.column = features.begin},
+                    stream);
+        expected_ys.push_back((matmul(x, weight.transposed()) + bias).columns(features));
+        dx = dx + matmul(dy, weight);
+
+        // The replicas of a head share out its dy, element by element.
+        Matrix own_dy = dy.columns(features);
+        for (std::size_t index = 0; j > 0 && index < own_dy.values().size(); ++index) {
+            own_dy.values()[index] *= static_cast<int>(index / 3) % replica_count == replica_index ? 1 : 0;
+        }
+        ys.emplace_back(Shape{tokens, features.size()}, DType::bf16, stream);
+        dys.push_back(upload(own_dy, DType::bf16, stream));
+    }
+    for (const Parameter& parameter : qkv.parameters()) {
+        fill(parameter.gradient, 100, stream);
+    }
+
+    const Tensor own_x = upload(x.rows(own), DType::bf16, stream);
+    const GuardedTensor own_dx(own_x.shape(), DType::bf16, stream);
+    Saved saved = qkv.forward(own_x, {ys[0], ys[1], ys[2]}, stream, options);
+    qkv.backward(std::move(saved), {dys[0], dys[1], dys[2]}, own_dx, stream, {.accumulate = accumulate});
+
+    CHECK(matches(own_dx, dx.rows(own), exact, stream));
+    for (std::size_t j = 0; j < outs.size(); ++j) {
+        INFO("weight " << j);
+        const Matrix dy = whole_dys[j].columns(qkv.features(j));
+        const double before = accumulate ? 100 : 0;
+        CHECK(matches(ys[j], expected_ys[j], exact, stream));
+        CHECK(matches(qkv.parameter(std::to_string(j) + ".weight").gradient,
+                      matmul(dy.transposed(), x) + Matrix(dy.width(), in, before), exact, stream));
+        CHECK(matches(qkv.parameter(std::to_string(j) + ".bias").gradient,
+                      column_sums(dy) + Matrix(1, dy.width(), before), exact, stream));
+    }
 }
 
 TEST_CASE("an MLP's shards describe its parameters", "[layers]") {
@@ -117,92 +210,23 @@ TEST_CASE("a custom initialiser fills each parameter", "[layers]") {
 }
 
 TEST_CASE("Q, K and V are split in whole KV groups, and replicas share their gradients", "[layers]") {
-    constexpr std::int64_t tokens = 6;
-    constexpr std::int64_t in = 8;
-    constexpr std::int64_t head = 4;
-    constexpr std::int64_t group_heads = 3;
     const std::int64_t kv_heads = GENERATE(1, 2, 3);
     const Overlap overlap = GENERATE(from_range(strategies()));
-    const bool accumulate = kv_heads == 2;
-    const int rank = world().rank();
-    const int ranks = world().size();
-    const std::vector<std::int64_t> outs{kv_heads * group_heads * head, kv_heads * head, kv_heads * head};
-    ColumnParallelLinear qkv(world(), {.in_features = in,
-                                       .out_features = outs,
-                                       .dtype = DType::bf16,
-                                       .bias = true,
-                                       .kv_heads = kv_heads,
-                                       .parameters = {.gradient_dtype = DType::f32}});
-
-    Range replicas{rank, rank + 1};
-    Range own_heads = share_of(kv_heads, rank, ranks);
-    for (int index = 0; index < kv_heads && kv_heads < ranks; ++index) {
-        if (const Range run = share_of(ranks, index, static_cast<int>(kv_heads)); run.begin <= rank) {
-            replicas = run;
-            own_heads = {index, index + 1};
-        }
-    }
-    const auto replica_count = static_cast<int>(replicas.size());
-    const auto replica_index = static_cast<int>(rank - replicas.begin);
-    const Range queries = share_of(own_heads.size() * group_heads * head, replica_index, replica_count, head);
-    const std::int64_t first_query = own_heads.begin * group_heads * head;
-    CHECK(qkv.features(0) == Range{first_query + queries.begin, first_query + queries.end});
-    CHECK(qkv.features(2) == Range{own_heads.begin * head, own_heads.end * head});
-    CHECK(qkv.parameter("1.weight").shard.replicas == replica_count);
-    CHECK(qkv.parameter("2.bias").shard.replica_index == replica_index);
-    CHECK(
-        RowParallelLinear(world(), {.in_features = outs[0], .out_features = in, .features = qkv.features(0)})
-            .features() == qkv.features(0));
-
-    // Whole numbers, so that all sums are exact.
     Stream stream = device().make_stream();
-    const Range own = share_of(tokens, rank, ranks);
-    const Matrix x = random_integers(tokens, in, -2, 2, 1);
-    Matrix dx(tokens, in);
-    std::vector<Matrix> expected_ys;
-    std::vector<Matrix> whole_dys;
-    std::vector<GuardedTensor> ys;
-    std::vector<Tensor> dys;
-    for (std::size_t j = 0; j < outs.size(); ++j) {
-        const Range features = qkv.features(j);
-        const Matrix weight = random_integers(outs[j], in, -1, 1, 10 + j);
-        const Matrix bias = random_integers(1, outs[j], -2, 2, 20 + j);
-        const Matrix& dy = whole_dys.emplace_back(random_integers(tokens, outs[j], -2, 2, 30 + j));
-        assign_part(qkv.parameter(std::to_string(j) + ".weight").value, weight, {.row = features.begin},
-                    stream);
-        assign_part(qkv.parameter(std::to_string(j) + ".bias").value, bias, {.column = features.begin},
-                    stream);
-        expected_ys.push_back((matmul(x, weight.transposed()) + bias).columns(features));
-        dx = dx + matmul(dy, weight);
+    check_qkv({.kv_heads = kv_heads, .options = {.overlap = overlap}, .accumulate = kv_heads == 2}, world(),
+              stream);
+}
 
-        // The replicas of a head share out its dy, element by element.
-        Matrix own_dy = dy.columns(features);
-        for (std::size_t index = 0; j > 0 && index < own_dy.values().size(); ++index) {
-            own_dy.values()[index] *= static_cast<int>(index / 3) % replica_count == replica_index ? 1 : 0;
-        }
-        ys.emplace_back(Shape{tokens, features.size()}, DType::bf16, stream);
-        dys.push_back(upload(own_dy, DType::bf16, stream));
-    }
-    for (const Parameter& parameter : qkv.parameters()) {
-        fill(parameter.gradient, 100, stream);
-    }
-
-    const Tensor own_x = upload(x.rows(own), DType::bf16, stream);
-    const GuardedTensor own_dx(own_x.shape(), DType::bf16, stream);
-    Saved saved = qkv.forward(own_x, {ys[0], ys[1], ys[2]}, stream, {.overlap = overlap});
-    qkv.backward(std::move(saved), {dys[0], dys[1], dys[2]}, own_dx, stream, {.accumulate = accumulate});
-
-    CHECK(matches(own_dx, dx.rows(own), exact, stream));
-    for (std::size_t j = 0; j < outs.size(); ++j) {
-        INFO("weight " << j);
-        const Matrix dy = whole_dys[j].columns(qkv.features(j));
-        const double before = accumulate ? 100 : 0;
-        CHECK(matches(ys[j], expected_ys[j], exact, stream));
-        CHECK(matches(qkv.parameter(std::to_string(j) + ".weight").gradient,
-                      matmul(dy.transposed(), x) + Matrix(dy.width(), in, before), exact, stream));
-        CHECK(matches(qkv.parameter(std::to_string(j) + ".bias").gradient,
-                      column_sums(dy) + Matrix(1, dy.width(), before), exact, stream));
-    }
+TEST_CASE("random splits of Q, K and V are exact", "[property][layers]") {
+    for_random_cases(16, [](RandomCase& random) {
+        check_qkv({.kv_heads = random.among({1, 1, 2, 3, 5}),
+                   .group_heads = random.between(1, 3),
+                   .head = random.between(1, 4),
+                   .tokens = random.size(16),
+                   .options = {.sequence_parallel = random.coin(), .overlap = random.overlap()},
+                   .accumulate = random.coin()},
+                  random.group(), random.stream());
+    });
 }
 
 TEST_CASE("the free functions work on the caller's own split", "[layers]") {

@@ -1,7 +1,6 @@
 // Random operators, shapes, strides, types, options and group sizes against fp64, under random delays.
-// tools/scripts/remove_waits.sh shows that they fail when a wait is missing.
-
-#include <weft/copy.hpp>
+// tools/scripts/remove_waits.sh shows that they fail when a wait is missing. The other operators have their
+// [property] cases beside their own tests.
 
 #include "ops/domino_trial.hpp"
 #include "ops/gemm_case.hpp"
@@ -12,8 +11,6 @@
 
 namespace weft::test {
 namespace {
-
-constexpr std::array strategies{Overlap::off, Overlap::ring, Overlap::peer};
 
 /// Each rank's own small whole numbers, whose sums every type holds.
 struct Terms {
@@ -29,30 +26,16 @@ struct Terms {
     GuardedTensor output(const Matrix& like) {
         return {like.shape(), dtype, random.stream(), random.layout()};
     }
-
-    /// An input that is still NaN when the host goes on.
     GuardedTensor late_input(const Matrix& values) {
-        const Tensor early = upload(values, dtype, random.stream());
-        GuardedTensor late = output(values);
-        random.delay();
-        copy(early, late, random.stream());
-        return late;
+        return random.late_input(values, dtype, random.layout());
     }
 
     RandomCase& random;
-    std::uint64_t own_seed = static_cast<std::uint64_t>(random.between(0, 1 << 30));
+    std::uint64_t own_seed = random.seed();
     DType dtype;
     std::vector<Matrix> of;
     Matrix sum;
 };
-
-Partition draw_partition(RandomCase& random) {
-    std::vector<std::int64_t> sizes(random.group().size(), random.size(16));
-    if (random.coin()) {
-        std::ranges::generate(sizes, [&] { return random.size(16); });
-    }
-    return Partition::from_sizes(sizes);
-}
 
 LayerCase draw_layer(RandomCase& random) {
     LayerCase c{.type = random.among({LayerType::column, LayerType::row, LayerType::mlp, LayerType::mlp}),
@@ -70,7 +53,7 @@ LayerCase draw_layer(RandomCase& random) {
                 .bound = random.one_in(4),
                 .strided = random.one_in(3),
                 .sequence_parallel = !random.one_in(3),
-                .overlap = random.among(strategies),
+                .overlap = random.overlap(),
                 .recompute = static_cast<int>(random.between(0, 2)),
                 .inference = random.one_in(8),
                 .skip_bias_add = random.one_in(8),
@@ -86,19 +69,23 @@ LayerCase draw_layer(RandomCase& random) {
 }
 
 BlockCase draw_block(RandomCase& random) {
-    return {.activation = random.among<std::optional<Activation>>(
-                {std::nullopt, Activation::gelu_tanh, Activation::swiglu}),
-            .before = random.coin(),
-            .after = random.coin(),
-            .residual = random.among({Residual::none, Residual::input}),
-            .frozen = random.one_in(6)};
+    BlockCase block{.activation = random.among<std::optional<Activation>>(
+                        {std::nullopt, Activation::gelu_tanh, Activation::swiglu}),
+                    .before = random.coin(),
+                    .after = random.coin(),
+                    .residual = random.among({Residual::none, Residual::input}),
+                    .frozen = random.one_in(6)};
+    if (block.before && random.one_in(3)) {
+        block.residual = Residual::normalized;
+    }
+    return block;
 }
 
 TEST_CASE("random collectives are exact under random delays", "[property]") {
     for_random_cases(64, [](RandomCase& random) {
         const Group& group = random.group();
         Stream& stream = random.stream();
-        const Partition parts = draw_partition(random);
+        const Partition parts = random.partition(16);
         const int axis = static_cast<int>(random.between(0, 1));
         const std::int64_t other = random.size(24);
         const int root = static_cast<int>(random.between(0, 99)) % group.size();
@@ -144,7 +131,7 @@ TEST_CASE("random pipelines are exact under random delays", "[property]") {
         Stream& stream = random.stream();
         const std::int64_t total = random.size(40);
         const Range own = share_of(total, group.rank(), group.size());
-        const PipelineOptions options{.total_tokens = total, .overlap = random.among(strategies)};
+        const PipelineOptions options{.total_tokens = total, .overlap = random.overlap()};
         const auto kind =
             random.among({PipelineKind::gather, PipelineKind::reduce_scatter, PipelineKind::all_reduce});
         Terms terms(random, total, random.between(1, 24));
@@ -165,6 +152,43 @@ TEST_CASE("random pipelines are exact under random delays", "[property]") {
     });
 }
 
+TEST_CASE("random pipelined matmuls are exact under random delays", "[property]") {
+    for_random_cases(32, [](RandomCase& random) {
+        const Group& group = random.group();
+        Stream& stream = random.stream();
+        const std::int64_t total = random.size(40);
+        const Range own = share_of(total, group.rank(), group.size());
+        const Partition features = random.partition(16);
+        const Range own_features = features.range(group.rank());
+        const DType dtype = random.compute_type();
+        const DType operands = random.among({dtype, dtype, DType::e4m3, DType::e5m2});
+        // Every type holds these, and the sums of their products.
+        const Matrix x = random_integers(total, random.size(32), -1, 1, random.seed());
+        const Matrix h = random_integers(total, features.total(), -1, 1, random.seed());
+        const Matrix weight = random_integers(x.width(), h.width(), -1, 1, random.seed());
+        PipelineOptions options{.overlap = random.overlap(), .policy = {.tune = false}};
+        INFO(to_string(operands) << to_string(x.shape()) << " to " << to_string(dtype) << to_string(h.shape())
+                                 << ", overlap " << static_cast<int>(options.overlap));
+
+        const Tensor scale = upload(Matrix(1, 1, 2), DType::f32, stream);
+        if (is_fp8(operands)) {
+            options.x_scale = scale;
+            options.weight_scales = {scale};
+        }
+        const Matrix meant = scaled(weight, is_fp8(operands) ? 4 : 1);
+        const GuardedTensor own_weight(weight.columns(own_features), operands, stream, random.own_layout());
+        const GuardedTensor gathered({total, own_features.size()}, dtype, stream, random.own_layout());
+        const GuardedTensor reduced({own.size(), x.width()}, dtype, stream, random.own_layout());
+
+        const GuardedTensor own_x = random.late_input(x.rows(own), operands, random.own_layout());
+        all_gather_matmul(group, own_x, own_weight, gathered, stream, options);
+        const GuardedTensor own_h = random.late_input(h.columns(own_features), operands, random.own_layout());
+        matmul_reduce_scatter(group, own_h, own_weight.transposed(), reduced, stream, options);
+        CHECK(matches(gathered, matmul(x, meant).columns(own_features), exact, stream));
+        CHECK(matches(reduced, matmul(h, meant.transposed()).rows(own), exact, stream));
+    });
+}
+
 TEST_CASE("random layers match the reference under random delays", "[property]") {
     for_random_cases(64, [](RandomCase& random) {
         const LayerCase layer_case = draw_layer(random);
@@ -176,7 +200,7 @@ TEST_CASE("random layers match the reference under random delays", "[property]")
         trial.forward(batch, stream);
         if (!layer_case.inference) {
             random.delay();
-            trial.backward(batch, stream, {.overlap = random.among(strategies)});
+            trial.backward(batch, stream, {.overlap = random.overlap()});
         }
         random.end_delays();
         trial.check(batch, stream);
@@ -191,7 +215,10 @@ TEST_CASE("random Domino stacks match the reference under random delays", "[prop
                         .width = random.between(8, 24),
                         .hidden = random.between(8, 24),
                         .micro_batches = static_cast<int>(random.between(1, 4)),
+                        .layout = random.layout(),
+                        .inference = random.one_in(6),
                         .wants_dx = !random.one_in(4)};
+        stack.layout.column_major = false;  // The leading axes must fold into rows.
         std::ranges::generate(stack.blocks, [&] { return draw_block(random); });
         StackTrial trial(stack, random.stream());
         random.delay(world());
@@ -212,7 +239,7 @@ TEST_CASE("random norms match the reference under random delays", "[property]") 
              .f32_parameters = random.one_in(3),
              .residual = random.coin(),
              .sequence_parallel = random.coin(),
-             .overlap = random.among(strategies),
+             .overlap = random.overlap(),
              .accumulate = random.one_in(3),
              .in_place = random.one_in(3),
              .layout = random.layout()},

@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -5,6 +6,7 @@
 #include <weft/fill.hpp>
 #include <weft/quantize.hpp>
 
+#include "ops/random_case.hpp"
 #include "support/catch.hpp"
 #include "support/compare.hpp"
 #include "support/environment.hpp"
@@ -53,6 +55,15 @@ TEST_CASE("quantize is exact for every type and layout", "[fp8]") {
             }
         }
     }
+}
+
+TEST_CASE("random tensors quantize exactly", "[property][fp8]") {
+    for_random_cases(16, [](RandomCase& random) {
+        const Shape shape{random.between(1, 24), random.between(1, 80)};
+        const std::array types{random.compute_type(), random.among({DType::e4m3, DType::e5m2})};
+        const std::array layouts{random.own_layout(), random.own_layout()};
+        check_quantize(shape, types[0], types[1], layouts[0], layouts[1]);
+    });
 }
 
 TEST_CASE("find_scale sees every element, and forgets the last scale", "[fp8]") {

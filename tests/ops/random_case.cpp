@@ -45,6 +45,14 @@ std::int64_t RandomCase::size(std::int64_t most) {
     return one_in(3) ? 8 * between(1, most / 8) : between(2, most);
 }
 
+Partition RandomCase::partition(std::int64_t most) {
+    std::vector<std::int64_t> sizes(group_.size(), size(most));
+    if (coin()) {
+        std::ranges::generate(sizes, [&] { return size(most); });
+    }
+    return Partition::from_sizes(sizes);
+}
+
 Layout RandomCase::layout() {
     if (coin()) {
         return {};
@@ -53,6 +61,12 @@ Layout RandomCase::layout() {
             .padding = among({0, 1, 8}),
             .step = one_in(4) ? 2 : 1,
             .offset = among({0, 1, 8})};
+}
+
+Layout RandomCase::own_layout() {
+    std::vector<Layout> layouts(group_.size());
+    std::ranges::generate(layouts, [&] { return layout(); });
+    return layouts[group_.rank()];
 }
 
 void RandomCase::maybe_hold_up(Stream& stream) {
@@ -70,6 +84,14 @@ void RandomCase::delay(const Group& group) {
     if (const auto& memory = group.state().peer_memory()) {
         maybe_hold_up(memory->lane());
     }
+}
+
+GuardedTensor RandomCase::late_input(const Matrix& values, DType dtype, const Layout& layout) {
+    const Tensor early = upload(values, dtype, stream_);
+    GuardedTensor late(values.shape(), dtype, stream_, layout);
+    delay();
+    copy(early, late, stream_);
+    return late;
 }
 
 void for_random_cases(int count, const std::function<void(RandomCase&)>& check) {

@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include <weft/group.hpp>
+#include <weft/pipeline.hpp>
 
 #include "support/compare.hpp"
 
@@ -35,7 +35,14 @@ public:
     /// Often 0, 1 or a multiple of 8.
     std::int64_t size(std::int64_t most);
     DType compute_type() { return among({DType::f32, DType::f16, DType::bf16}); }
+    Overlap overlap() { return among({Overlap::off, Overlap::ring, Overlap::peer}); }
+    /// For random_matrix() and the like.
+    std::uint64_t seed() { return static_cast<std::uint64_t>(between(0, 1 << 30)); }
+    /// A size() for each rank of the group. Often they are equal.
+    Partition partition(std::int64_t most);
     Layout layout();
+    /// The one draw that differs by rank.
+    Layout own_layout();
 
     /// Of a random size. The world's other ranks run the same case in a group of their own.
     const Group& group() const { return group_; }
@@ -48,6 +55,9 @@ public:
     /// Waits until no delay is in flight. An MPI call of the test's own could otherwise deliver its messages,
     /// in an order that ThreadSanitizer cannot see.
     void end_delays() { side_stream_.synchronize(); }
+    /// Collective. An input that is still NaN when the host goes on, behind a delay(). Make it after the
+    /// call's other tensors, since making one waits for the stream.
+    GuardedTensor late_input(const Matrix& values, DType dtype, const Layout& layout);
 
 private:
     void maybe_hold_up(Stream& stream);

@@ -7,6 +7,7 @@
 #include <weft/clustering.hpp>
 #include <weft/error.hpp>
 
+#include "ops/random_case.hpp"
 #include "ops/uneven_rows.hpp"
 #include "support/catch.hpp"
 #include "support/clustering_reference.hpp"
@@ -50,6 +51,26 @@ TEST_CASE("Sinkhorn matches fp64", "[clustering]") {
     check_against_fp64(random_matrix(9, 70, DType::f32, 5), {.iterations = 0});
     check_against_fp64(random_matrix(1, 1, DType::f32, 6), {});
     check_against_fp64(Matrix(0, 5), {});
+}
+
+TEST_CASE("random Sinkhorn balances match fp64 under random delays", "[property][clustering]") {
+    for_random_cases(16, [](RandomCase& random) {
+        Stream& stream = random.stream();
+        const Partition rows = random.partition(24);
+        const Range own = rows.range(random.group().rank());
+        const std::int64_t prototypes = random.between(1, 48);
+        const DType dtype = random.compute_type();
+        const SinkhornOptions options{.epsilon = random.among({0.05, 0.5, 3.0}),
+                                      .iterations = static_cast<int>(random.between(0, 3))};
+        CAPTURE(rows.total(), prototypes, dtype, options.epsilon, options.iterations);
+        const Matrix x = random_matrix(rows.total(), prototypes, dtype, random.seed());
+        const GuardedTensor apart({own.size(), prototypes}, DType::f32, stream, random.own_layout());
+        const GuardedTensor input = random.late_input(x.rows(own), dtype, random.own_layout());
+        const GuardedTensor& y = dtype == DType::f32 && random.coin() ? input : apart;
+        sinkhorn(random.group(), input, y, stream, options);
+        CHECK(matches(y, sinkhorn_reference(x, options.epsilon, options.iterations).rows(own),
+                      tolerance(DType::f32), stream));
+    });
 }
 
 TEST_CASE("Sinkhorn converges to equal columns over unequal ranks", "[clustering]") {

@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <utility>
 
 #include <weft/error.hpp>
 #include <weft/tiled_matmul.hpp>
 
 #include "gemm_case.hpp"
+#include "random_case.hpp"
 #include "support/catch.hpp"
 #include "support/turns.hpp"
 #include "tiled_case.hpp"
@@ -118,6 +120,30 @@ TEST_CASE("tiled matmul rounds once, whether it overwrites or accumulates", "[ti
     }
 }
 
+TEST_CASE("random tiled matmuls are exact", "[property][tiled]") {
+    for_random_cases(24, [](RandomCase& random) {
+        const auto sizes = [&] {
+            TileSizes drawn(random.between(1, 4));
+            std::ranges::generate(drawn, [&] { return random.size(24); });
+            return drawn;
+        };
+        const auto storage = [&] {
+            return TileStorage{{random.layout(), random.layout()}, random.one_in(3)};
+        };
+        check_tiled({.m = sizes(),
+                     .n = sizes(),
+                     .k = sizes(),
+                     .dtype = random.compute_type(),
+                     .a = storage(),
+                     .b = storage(),
+                     .c = storage(),
+                     .accumulate = random.coin(),
+                     .f32_output = random.one_in(3),
+                     .integers = true},
+                    random.stream());
+    });
+}
+
 TEST_CASE("tiled matmul is right with tuned plans", "[tiled]") {
     Stream stream = device().make_stream();
     check_tiled({.m = {136}, .n = {72, 40}, .k = {88, 56}, .accumulate = true}, stream, {{.tune = true}});
@@ -137,6 +163,13 @@ TEST_CASE("transposing a grid flips it and each tile", "[tiled]") {
     REQUIRE(flipped.size() == 3);
     CHECK(flipped[2][1].data() == fixture.a()[1][2].data());
     CHECK(matches(join(flipped, stream), join(fixture.a(), stream).transposed(), exact));
+}
+
+TEST_CASE("transposing refuses a ragged grid, even if a row has no tiles", "[tiled]") {
+    Stream stream = device().make_stream();
+    const Tensor tile({2, 2}, DType::f32, stream);
+    CHECK_THROWS_NAMING(transposed({{tile, tile}, {tile}}), InvalidArgument, "row 1 has 1 tiles");
+    CHECK_THROWS_NAMING(transposed({{tile, tile}, {}}), InvalidArgument, "row 1 has 0 tiles");
 }
 
 TEST_CASE("tiled matmul's errors name the tile and both sizes", "[tiled]") {

@@ -37,13 +37,14 @@ void check_apart(const Check& check, const char* first_name, const TileGrid& fir
 
 TileGrid transposed(const TileGrid& grid) {
     TileGrid flipped(grid.empty() ? 0 : grid[0].size());
-    for_each_tile(grid, [&](TileIndex at, const TensorView& tile) {
+    for (std::size_t row = 0; row < grid.size(); ++row) {
         Check("transposed")
-            .that(grid[at.row].size() == flipped.size(),
-                  "the grid is ragged: row {} has {} tiles, but row 0 has {}", at.row, grid[at.row].size(),
+            .that(grid[row].size() == flipped.size(),
+                  "the grid is ragged: row {} has {} tiles, but row 0 has {}", row, grid[row].size(),
                   flipped.size());
-        flipped[at.column].push_back(tile.transposed());
-    });
+    }
+    for_each_tile(
+        grid, [&](TileIndex at, const TensorView& tile) { flipped[at.column].push_back(tile.transposed()); });
     return flipped;
 }
 
