@@ -1,23 +1,18 @@
 #include <array>
 #include <chrono>
 #include <stdexcept>
-#include <thread>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>
 #include <weft/fill.hpp>
 #include <weft/pipeline.hpp>
 
-#include "ops/periodic.hpp"
+#include "ops/peer_support.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
 
 namespace weft::test {
 namespace {
-
-Range own_rows(std::int64_t total) {
-    return share_of(total, world().rank(), world().size());
-}
 
 /// all_gather_matmul and matmul_reduce_scatter on zeros and ones, with `length` x 2 tokens.
 void check_matmuls(std::int64_t length, std::int64_t width, std::int64_t inner, DType dtype,
@@ -27,8 +22,8 @@ void check_matmuls(std::int64_t length, std::int64_t width, std::int64_t inner, 
     const Axis tokens(2 * length, 61);
     const Axis model(width, 53);
     const Axis hidden(inner, 67);
-    const Range own = own_rows(length);
-    const Range features = own_rows(inner);
+    const Range own = rows_held(length);
+    const Range features = rows_held(inner);
     const auto make = [&](const Shape& shape, const Matrix& cell, Origin origin) {
         GuardedTensor tensor(shape, dtype, stream);
         assign_part(tensor, cell, origin, stream);
@@ -102,8 +97,8 @@ TEST_CASE("a gather's callback reads each row once, own rows first", "[pipeline]
     Stream stream = device().make_stream();
     const Matrix values = random_matrix(total, 5, DType::bf16, 1);
     const Matrix labels = random_integers(total, 1, 0, 1000, 2);
-    const Tensor own_values = upload(values.rows(own_rows(total)), DType::bf16, stream);
-    const Tensor own_labels = upload(labels.rows(own_rows(total)), DType::i32, stream);
+    const Tensor own_values = upload(values.rows(rows_held(total)), DType::bf16, stream);
+    const Tensor own_labels = upload(labels.rows(rows_held(total)), DType::i32, stream);
     const GuardedTensor all_values(values.shape(), DType::f32, stream);
     const GuardedTensor all_labels(labels.shape(), DType::f32, stream);
 
@@ -127,14 +122,14 @@ TEST_CASE("a reduction's callback writes each row once, own rows last, however l
     Stream stream = device().make_stream();
     const Matrix values = random_integers(total, 4, -3, 3, 1);
     const Tensor term = upload(scaled(values, world().rank() + 1), DType::f32, stream);
-    const Range rows = to_all ? Range{0, total} : own_rows(total);
+    const Range rows = to_all ? Range{0, total} : rows_held(total);
     const GuardedTensor wide({rows.size(), 4}, DType::f16, stream, {.padding = 1});
     const GuardedTensor narrow({rows.size(), 1}, DType::f32, stream);
 
     std::vector<Range> steps;
     const auto produce = [&](const PipelineStep& step) {
         steps.push_back(step.rows);
-        step.stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(10)); });
+        hold_up(step.stream, std::chrono::milliseconds(10));
         copy(term.rows(step.rows), step.views[0], step.stream);
         copy(term.rows(step.rows).columns({2, 3}), step.views[1], step.stream);
     };
@@ -155,9 +150,8 @@ TEST_CASE("the ring and peer memory sum in fp32", "[pipeline]") {
     terms(world().rank(), 0) = 256;
     const Tensor term = upload(terms, DType::bf16, stream);
     const GuardedTensor y({ranks, 1}, DType::bf16, stream);
-    compute_and_all_reduce(
-        world(), [&](const PipelineStep& step) { copy(term.rows(step.rows), step.views[0], step.stream); },
-        {y}, stream, {.overlap = GENERATE(Overlap::ring, Overlap::peer)});
+    compute_and_all_reduce(world(), copying_from(term), {y}, stream,
+                           {.overlap = GENERATE(Overlap::ring, Overlap::peer)});
     CHECK(matches(y, Matrix(ranks, 1, rounded(255 + ranks, DType::bf16)), exact, stream));
 }
 
@@ -179,7 +173,7 @@ TEST_CASE("gemm runs the pipelines' schedules", "[pipeline]") {
     Stream stream = device().make_stream();
     const Matrix values = random_integers(total, 8, -2, 2, 1);
     const Matrix weight = random_integers(8, 8, -2, 2, 2);
-    const Tensor x = upload(values.rows(own_rows(total)), DType::f32, stream);
+    const Tensor x = upload(values.rows(rows_held(total)), DType::f32, stream);
     const Tensor w = upload(weight, DType::f32, stream);
     const GuardedTensor h({total, 8}, DType::f32, stream);
     const GuardedTensor scattered({2, 8}, DType::f32, stream);
@@ -199,7 +193,7 @@ TEST_CASE("gemm runs the pipelines' schedules", "[pipeline]") {
         reduction->finish(stream);
     }
     const Matrix sums = scaled(matmul(matmul(values, weight), weight), world().size());
-    CHECK(matches(scattered, sums.rows(own_rows(total)), exact, stream));
+    CHECK(matches(scattered, sums.rows(rows_held(total)), exact, stream));
     CHECK(matches(whole, sums, exact, stream));
     CHECK((gather->buffer().data() == x.data()) == (world().size() == 1));
 }
@@ -210,7 +204,7 @@ TEST_CASE("a callback that throws leaves the queued work sound", "[pipeline]") {
     const Tensor x({4, 64}, DType::f32, stream);
     fill(x, 1, stream);
     if (world().rank() == 0) {
-        stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+        hold_up(stream, std::chrono::milliseconds(20));
     }
     const auto refuse = [](const PipelineStep&) { throw std::logic_error("from the callback"); };
     CHECK_THROWS_NAMING(all_gather_and_compute(world(), {x}, refuse, stream, {.overlap = overlap}),

@@ -1,9 +1,5 @@
 // Saving over a group, and loading at another size. The ranks share a file system.
 
-#include <csignal>
-
-#include <sys/resource.h>
-
 #include <weft/copy.hpp>
 #include <weft/fill.hpp>
 #include <weft/linear.hpp>
@@ -12,6 +8,7 @@
 
 #include "comm/fixtures.hpp"
 #include "ops/uneven_rows.hpp"
+#include "support/file_size_limit.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace weft::test {
@@ -26,26 +23,6 @@ struct SharedFile {
 
     ScratchFolder folder;
     std::filesystem::path path;
-};
-
-/// Makes this process's writes fail past a size, as on a full disk.
-class FileSizeLimit {
-public:
-    explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
-        ::getrlimit(RLIMIT_FSIZE, &before_);
-        const rlimit limit{bytes, before_.rlim_max};
-        ::setrlimit(RLIMIT_FSIZE, &limit);
-    }
-    FileSizeLimit(const FileSizeLimit&) = delete;
-    FileSizeLimit& operator=(const FileSizeLimit&) = delete;
-    ~FileSizeLimit() {
-        ::setrlimit(RLIMIT_FSIZE, &before_);
-        std::signal(SIGXFSZ, handler_);
-    }
-
-private:
-    void (*handler_)(int);
-    rlimit before_{};
 };
 
 Shard own_part(const Shape& shape, int axis) {

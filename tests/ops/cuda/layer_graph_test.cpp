@@ -37,6 +37,19 @@ void check_replays(const LayerCase& layer_case, const std::function<std::int64_t
     }
 }
 
+/// For a StackTrial or a NormTrial.
+void check_trial_replays(auto& trial, std::uint64_t replays, Stream& stream) {
+    trial.step();  // Chooses the plans and connects the ranks.
+    stream.synchronize();
+
+    const Graph graph(stream, [&] { trial.step(); });
+    for (std::uint64_t replay = 0; replay < replays; ++replay) {
+        trial.refill(2 + replay);
+        graph.replay();
+        trial.check();
+    }
+}
+
 TEST_CASE("a captured step replays on new inputs", "[layers][gpu]") {
     const LayerCase base{.length = 35,
                          .in = 64,
@@ -102,15 +115,7 @@ TEST_CASE("a captured Domino step replays on new inputs", "[domino][gpu]") {
                       .hidden = 64L * world().size(),
                       .dtype = DType::bf16},
                      stream);
-    trial.step();  // Chooses the plans and connects the ranks.
-    stream.synchronize();
-
-    const Graph graph(stream, [&] { trial.step(); });
-    for (std::uint64_t seed = 2; seed < 4; ++seed) {
-        trial.refill(seed);
-        graph.replay();
-        trial.check();
-    }
+    check_trial_replays(trial, 2, stream);
 }
 
 TEST_CASE("a captured step over peer memory replays on new inputs", "[layers][peer][gpu]") {
@@ -134,15 +139,7 @@ TEST_CASE("a captured step with a fused norm replays on new inputs", "[norm][gpu
                      .accumulate = true},
                     stream);
     trial.refill(1);
-    trial.step();  // Chooses the plans and connects the ranks.
-    stream.synchronize();
-
-    const Graph graph(stream, [&] { trial.step(); });
-    for (std::uint64_t seed = 2; seed < 5; ++seed) {
-        trial.refill(seed);
-        graph.replay();
-        trial.check();
-    }
+    check_trial_replays(trial, 3, stream);
 }
 
 }  // namespace
