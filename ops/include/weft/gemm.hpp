@@ -49,8 +49,8 @@ struct ActivationGradientEpilogue {
 
 using Epilogue = std::variant<LinearEpilogue, ActivationEpilogue, ActivationGradientEpilogue>;
 
-/// How a GPU computes a GEMM. Forcing a path is for tests and benchmarks. The CPU has one path and ignores
-/// it.
+/// How a GPU computes a GEMM. Forcing a path is for tests and benchmarks.
+/// The CPU has one path and ignores it.
 enum class GemmPath : std::uint8_t {
     automatic,          ///< The fastest of the paths below.
     cublaslt_unfused,   ///< cuBLASLt with at most a bias, then an element-wise kernel.
@@ -80,7 +80,7 @@ struct GemmOptions {
     TensorView b_scale{};
 };
 
-/// d [m, n] = epilogue(a [m, k] b [k, n]), with the products summed in fp32.
+/// Queues d [m, n] = epilogue(a [m, k] b [k, n]), summed in fp32. Only tuning waits on the host.
 ///
 /// Any size may be 0, and any strides work: pass w.transposed() for a weight stored [out, in]. a and b share
 /// a compute type; d has that type, or f32 with a LinearEpilogue. No output may overlap another tensor, but

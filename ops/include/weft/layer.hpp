@@ -111,7 +111,7 @@ private:
 class Layer {
 public:
     const Group& group() const;
-    /// Each weight, followed by its bias if it has one.
+    /// Each weight, followed by its bias if it has one. They live as long as the layer, and follow bind().
     std::span<const Parameter> parameters() const;
     /// Throws InvalidArgument, listing the names, if there is none of this one.
     const Parameter& parameter(std::string_view name) const;

@@ -53,10 +53,10 @@ void all_gather_matmul(const Group& group, const TensorView& x, const TensorView
 void matmul_reduce_scatter(const Group& group, const TensorView& x, const TensorView& weight,
                            const TensorView& y, Stream& stream, const PipelineOptions& options = {});
 
-/// What a callback works on: one rank's rows, or all under Overlap::off and in a small all-reduce. Never
-/// none.
+/// What a callback works on: one rank's rows, or all under Overlap::off and in a small all-reduce.
+/// There is at least one row, and the views are valid for work that the callback queues.
 struct PipelineStep {
-    /// One [rows.size(), features] per tensor of the call. Valid for work that the callback queues.
+    /// One [rows.size(), features] per tensor of the call. It may be that tensor itself, with its strides.
     std::vector<TensorView> views{};
     Range rows{};  ///< Their place among the rows of all ranks.
     Stream& stream;
@@ -89,7 +89,7 @@ void compute_and_all_reduce(const Group& group, const PipelineCallback& produce,
 ///
 /// Making one is collective, but moves no rows; start() does, and may be called again to no effect. Use it on
 /// the stream that made it, and keep its x or y valid until finish(). It may be destroyed while work is
-/// queued.
+/// queued. x and y are as in the callback forms.
 class Pipeline : public RowSchedule {
 public:
     /// [tokens, features]. In a group of one rank it is x or y itself.

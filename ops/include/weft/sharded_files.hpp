@@ -20,16 +20,16 @@ struct ShardedTensor {
 };
 
 /// Joins the parts, and writes them as write_safetensors does. Collective, and waits on the host until the
-/// file is in place. Only the group's rank 0 uses `path` and `options`. No rank stages more than about 48
-/// MiB.
+/// file is in place. Only the group's rank 0 uses `path` and `options`, and it stages the most: about 64 MiB
+/// of host memory.
 ///
 /// Ranks may list different names, in any order. The parts of one name whose replica_index is 0 must cover
 /// the tensor exactly once. What goes wrong on one rank is thrown on all, and leaves any earlier file whole.
 void save_sharded(const Group& group, std::span<const ShardedTensor> tensors,
                   const std::filesystem::path& path, Stream& stream, const WriteOptions& options = {});
 
-/// Fills each tensor as SafetensorsReader::read does, and communicates nothing. If a name is missing from the
-/// file, or has another shape there, no tensor is changed.
+/// Fills each tensor as SafetensorsReader::read does, and waits for the stream. It communicates nothing. If a
+/// name is missing from the file, or has another shape there, no tensor is changed.
 void load_sharded(std::span<const ShardedTensor> tensors, const SafetensorsReader& file, Stream& stream);
 
 }  // namespace weft

@@ -18,16 +18,16 @@ struct TiledMatmulOptions {
     GemmPolicy policy{};
 };
 
-/// c[i][j] = the sum over l of a[i][l] b[l][j], in fp32 and rounded once. On Hopper it is one launch with no
-/// copy, for up to 4 tiles per axis. a and b share a compute type; c has that type or f32.
+/// Queues c[i][j] = the sum over l of a[i][l] b[l][j], under the rules of gemm(). On Hopper it is one launch
+/// with no copy, for up to 4 tiles per axis. a and b share a compute type; c has that type or f32.
 void tiled_matmul(const TileGrid& a, const TileGrid& b, const TileGrid& c, Stream& stream,
                   const TiledMatmulOptions& options = {});
 
-/// The same, into new tiles of the operands' type.
+/// The same, into new tiles of the operands' type, which are allocated and freed in the order of `stream`.
 std::vector<std::vector<Tensor>> tiled_matmul(const TileGrid& a, const TileGrid& b, Stream& stream,
                                               const GemmPolicy& policy = {});
 
-/// da = dc b' and db = a' dc. Pass a grid with no rows for a gradient that is not wanted.
+/// da = dc b' and db = a' dc, tiled like a and b. dc has their type. Pass {} for one that is not wanted.
 void tiled_matmul_backward(const TileGrid& a, const TileGrid& b, const TileGrid& dc, const TileGrid& da,
                            const TileGrid& db, Stream& stream, const TiledMatmulOptions& options = {});
 
