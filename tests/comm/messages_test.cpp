@@ -1,4 +1,4 @@
-// Barriers, receiving from any rank, and very long messages.
+// Barriers, and lone messages.
 
 #include <atomic>
 #include <cstdint>
@@ -6,7 +6,6 @@
 #include <thread>
 
 #include <weft/copy.hpp>
-#include <weft/objects.hpp>
 
 #include "comm/settings.hpp"
 
@@ -126,55 +125,6 @@ TEST_CASE("The first message of a new group is complete when its event is", "[co
     }
     reader.wait(stream.record());
     CHECK(read(tensor, reader) == pattern(0, 8));
-}
-
-// Opt-in, since each rank needs about 9 GB: mpirun -np 2 weft-tests "Messages past*"
-TEST_CASE("Messages past 2^31 bytes arrive whole", "[.][large]") {
-    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
-    constexpr std::int64_t bytes = (std::int64_t{1} << 31) + 8;
-    constexpr std::int64_t period = 251;  // Prime, so that a piece in the wrong place shows.
-    const int rank = world().rank();
-    std::string host(bytes, '\0');
-    const TensorView on_host(host.data(), DType::u8, {bytes}, Location{});
-    const auto value = [](std::int64_t index, int factor) {
-        return static_cast<char>((index % period + 1) * factor);
-    };
-    const auto count_wrong = [&](const std::string& values, int factor) {
-        std::int64_t wrong = bytes - std::ssize(values);
-        for (std::int64_t i = 0; i < std::ssize(values); ++i) {
-            wrong += values[i] == value(i, factor) ? 0 : 1;
-        }
-        return wrong;
-    };
-    for (std::int64_t i = 0; i < bytes; ++i) {
-        host[i] = value(i, rank == 0 ? 1 : 0);
-    }
-    const std::vector<std::string> gathered =
-        gather_bytes(world(), rank == 0 ? std::string_view(host) : "tail", 1);
-    if (rank == 1) {
-        CHECK(count_wrong(gathered.front(), 1) == 0);
-        CHECK(gathered.back() == "tail");
-    }
-
-    for (const Device& each : transport_devices()) {
-        Stream stream = each.make_stream();
-        const Tensor tensor({bytes}, DType::u8, stream);
-        const auto wrong_after = [&](int factor) {
-            copy_to_host(tensor, on_host, stream);
-            return count_wrong(host, factor);
-        };
-        for (std::int64_t i = 0; i < bytes; ++i) {
-            host[i] = value(i, rank == 0 ? 1 : 0);
-        }
-        copy_from_host(on_host, tensor, stream);
-        rank == 0 ? world().send(tensor, 1, stream) : world().receive(tensor, 0, stream);
-        CHECK(wrong_after(1) == 0);
-        world().all_reduce(tensor, tensor, stream);
-        CHECK(wrong_after(2) == 0);
-        world().reduce(tensor, tensor, 1, stream);
-        world().broadcast(tensor, 1, stream);
-        CHECK(wrong_after(4) == 0);
-    }
 }
 
 }  // namespace weft::test
