@@ -215,4 +215,15 @@ void GroupState::Call::join() {
     }
 }
 
+void GroupState::Call::withdraw() {
+    // In the checking mode the other ranks have compared this call, and would not compare it again.
+    if (!is_forked_ || lane_ == nullptr || is_checked()) {
+        return;
+    }
+    origin_.wait(lane_->stream.record());  // The lane may be staging the caller's tensors.
+    end_span(lane_->stream.backend());
+    --group_.calls_;
+    is_forked_ = false;
+}
+
 }  // namespace weft::detail

@@ -131,6 +131,8 @@ public:
     Pending finish();
     /// Makes the origin wait for it instead.
     void join();
+    /// Instead of either, if the transport has been given nothing: the call can then be made again.
+    void withdraw();
 
 private:
     /// This call, with the number that fork() will give it.

@@ -38,7 +38,7 @@ struct Exchange {
 
 /// Moves one kind of memory among two or more ranks. Group has validated the arguments: views are contiguous,
 /// and a collective's are of one type and not all empty. Each call queues its work on `stream`, which is
-/// always the same one.
+/// always the same one. One that throws OutOfMemory has queued nothing.
 class Transport {
 public:
     Transport() = default;

@@ -12,12 +12,24 @@ namespace weft::detail {
 
 using Call = GroupState::Call;
 
+/// A queue_ function allocates all its staging before its transport has any work. So after OutOfMemory the
+/// other ranks have seen nothing of the call.
+template <class Queue, class... Arguments>
+void queue_or_withdraw(Call& call, const Queue& queue, const Arguments&... arguments) {
+    try {
+        queue(call, arguments...);
+    } catch (const OutOfMemory&) {
+        call.withdraw();
+        throw;
+    }
+}
+
 /// The plain form of a call.
 template <class Queue, class... Arguments>
 void run_call(const Group& group, std::string_view name, Stream& stream, const Queue& queue,
               const Arguments&... arguments) {
     Call call(group.state(), name, stream);
-    queue(call, arguments...);
+    queue_or_withdraw(call, queue, arguments...);
     call.join();
 }
 
@@ -26,7 +38,7 @@ template <class Queue, class... Arguments>
 Pending start_call(const Group& group, std::string_view name, Stream& stream, const Queue& queue,
                    const Arguments&... arguments) {
     Call call(group.state(), name, stream);
-    queue(call, arguments...);
+    queue_or_withdraw(call, queue, arguments...);
     return call.finish();
 }
 
