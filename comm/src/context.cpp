@@ -70,6 +70,9 @@ void ContextState::connect(const ContextOptions& options, const BorrowTransport&
             prepare_to_share_gpus(std::all_of(offers.begin(), offers.end(),
                                               [&](const Offer& offer) { return offer.host == place.host; }));
         }
+        if (!options.concurrent_groups) {
+            job_->group_order().apply_to(DeviceKind::cuda);
+        }
         watchdog_ = std::make_unique<Watchdog>(job_);
         world.add_lane(device, borrow ? borrow(world, *watchdog_) : make_gpu_transport(world, *watchdog_));
     }

@@ -141,6 +141,9 @@ GroupState::Call::Call(GroupState& group, std::string_view name, Stream& origin)
         if (device != lane_->stream.device()) {
             depend_on_other_ranks(device, lane_->stream.device().backend().failure());
         }
+        if (GroupOrder& order = group.roster_->job->group_order(); order.applies_to(device.kind())) {
+            order_ = &order;
+        }
     }
 }
 
@@ -184,12 +187,16 @@ Stream& GroupState::Call::fork() {
     }
     ready_ = std::make_shared<Event>(origin_.record());
     wait_for_success(lane_->stream, *ready_, origin_.device().backend().failure());
+    if (order_ != nullptr && order_->await_turn(lane_->stream)) {
+        ready_ = std::make_shared<Event>(lane_->stream.record());  // The deadline counts from its turn.
+    }
     begin_span(operation_.name, lane_->stream.backend());
     return lane_->stream;
 }
 
 Stream& GroupState::Call::fork_locally() {
     lane_ = nullptr;
+    order_ = nullptr;
     return fork();
 }
 
@@ -203,6 +210,9 @@ Pending GroupState::Call::finish() {
     if (lane_ != nullptr && !is_captured) {
         lane_->transport->watch(operation_, ready_, done);
         lane_->last_done = done;
+    }
+    if (order_ != nullptr) {
+        order_->end_turn(stream, done);
     }
     is_forked_ = false;
     end_span(stream.backend());

@@ -120,6 +120,9 @@ public:
     void compare(Terms terms) const;
     void compare_transfers(std::span<const std::int64_t> sent, std::span<const std::int64_t> expected) const;
 
+    /// Before fork(), for a call that may wait for long, and so must stay out of the job's GroupOrder.
+    void keep_out_of_order() { order_ = nullptr; }
+
     /// The stream to queue the work on, which now follows the origin. In a group of one it is the origin.
     Stream& fork();
     /// As fork(), for work that involves no other rank. It stays on the origin.
@@ -143,6 +146,7 @@ private:
     Check check_;
     std::lock_guard<std::mutex> lock_;
     Lane* lane_ = nullptr;
+    GroupOrder* order_ = nullptr;  // Only with a lane.
     Operation operation_;
     SharedEvent ready_;
     bool is_forked_ = false;

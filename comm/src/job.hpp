@@ -11,6 +11,8 @@
 
 #include <weft/device.hpp>
 
+#include "group_order.hpp"
+
 namespace weft::detail {
 
 class GroupState;
@@ -43,6 +45,7 @@ public:
     /// The checking mode. Set it on all ranks alike, between calls.
     bool checks_calls() const { return checks_calls_; }
     void set_checks_calls(bool checks) { checks_calls_ = checks; }
+    GroupOrder& group_order() { return group_order_; }
 
     /// Fails both devices, and with them every group: the ranks are no longer in step.
     void fail(const std::exception_ptr& failure) const noexcept;
@@ -63,6 +66,7 @@ private:
     std::vector<Place> places_;
     std::atomic<std::chrono::milliseconds> timeout_;
     bool checks_calls_ = false;
+    GroupOrder group_order_;
     std::atomic<int> free_channel_ = 1;  // The world has channel 0.
     std::mutex groups_mutex_;
     std::vector<std::weak_ptr<GroupState>> groups_;

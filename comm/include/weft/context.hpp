@@ -30,6 +30,9 @@ struct ContextOptions {
     /// For debugging: before each collective call the ranks meet on the host and compare its arguments. If
     /// they differ, all throw InvalidArgument. It is on if any rank sets this, or has WEFT_CHECK_CALLS=1.
     bool check_calls = false;
+    /// By default, a thread's calls on GPU memory run one after another even if their groups differ, since
+    /// NCCL may deadlock otherwise. Set this to let them run side by side: see docs/collectives.md.
+    bool concurrent_groups = false;
 };
 
 /// How to find the other ranks without MPI.

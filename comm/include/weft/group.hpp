@@ -71,8 +71,8 @@ struct AllToAllOptions {
 /// strides. Ranks in arguments are ranks of this group.
 ///
 /// The stream picks the transport: NCCL for a stream of the group's GPU, MPI for a CPU stream. The two keep
-/// their orders apart. A call that waits past the Context's timeout fails the device; later calls throw that
-/// failure.
+/// their orders apart. On a GPU the order spans groups: see ContextOptions::concurrent_groups. A call that
+/// waits past the Context's timeout fails the device; later calls throw that failure.
 class Group {
 public:
     /// A group of this process alone. It needs no Context and no MPI.

@@ -84,11 +84,13 @@ void check_lone_messages(const Call& call) {
     }
 }
 
-void check_lone_peer(const Call& call, std::string_view name, int peer) {
+/// A lone message may be posted long before its peer answers, so other groups do not wait for it.
+void prepare_lone_message(Call& call, std::string_view name, int peer) {
     check_rank(call, name, peer);
     call.check().that(peer != call.rank(), "`{}` is this rank, which would wait for itself; use send_receive",
                       name);
     check_lone_messages(call);
+    call.keep_out_of_order();
 }
 
 }  // namespace
@@ -143,13 +145,13 @@ void queue_all_to_all(Call& call, const TensorView& input, const TensorView& out
 
 void queue_send(Call& call, const TensorView& tensor, int to) {
     call.check().input("tensor", tensor);
-    check_lone_peer(call, "to", to);
+    prepare_lone_message(call, "to", to);
     exchange(call, Traffic::message, only(to, tensor), nothing);
 }
 
 void queue_receive(Call& call, const TensorView& tensor, int from) {
     call.check().output("tensor", tensor);
-    check_lone_peer(call, "from", from);
+    prepare_lone_message(call, "from", from);
     exchange(call, Traffic::message, nothing, only(from, tensor));
 }
 

@@ -42,6 +42,22 @@ TEST_CASE("Captured collectives replay on new inputs", "[comm][gpu]") {
     }
 }
 
+TEST_CASE("Captured calls on two groups replay in the order of the calls", "[comm][order][gpu]") {
+    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
+    const Group second = world().split(0);
+    Stream stream = device().make_stream();
+    const Tensor value = tensor_of({1}, DType::f64, stream);
+    const auto step = [&] {
+        const Pending first_sum = world().all_reduce_async(value, value, stream);
+        const Pending second_sum = second.all_reduce_async(value, value, stream);
+    };
+    step();
+    const Graph graph(stream, step);
+    graph.replay();
+    step();
+    CHECK(read(value, stream) == Values{64});
+}
+
 TEST_CASE("A skipped replay times out, and the Context may go before the graph", "[comm][deadline][gpu]") {
     WEFT_SKIP_UNLESS(world().size() > 1, "needs two ranks");
     auto job = std::make_unique<Context>(spare_options(DeviceKind::cuda));
