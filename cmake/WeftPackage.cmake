@@ -34,7 +34,7 @@ endif()
 set(package_folder ${PROJECT_BINARY_DIR}/package)
 set(config_destination ${CMAKE_INSTALL_LIBDIR}/cmake/weft)
 configure_file(cmake/weft-config.cmake.in ${package_folder}/weft-config.cmake @ONLY)
-write_basic_package_version_file(${package_folder}/weft-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(${package_folder}/weft-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${package_folder}/weft-config.cmake ${package_folder}/weft-config-version.cmake
   DESTINATION ${config_destination})
 install(EXPORT weft-targets NAMESPACE weft:: DESTINATION ${config_destination})

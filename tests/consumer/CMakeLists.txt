@@ -11,7 +11,11 @@ if(WEFT_GIT_URL)
     message(FATAL_ERROR "As a subproject, Weft must add no tests or tools, and leave the build type alone")
   endif()
 else()
-  find_package(weft 0.1 REQUIRED)
+  find_package(weft 999 QUIET)
+  if(weft_FOUND)
+    message(FATAL_ERROR "Weft ${weft_VERSION} must not pass for a later release")
+  endif()
+  find_package(weft 0.0.1 REQUIRED)  # It must stand in for any earlier one.
 endif()
 
 add_executable(mlp ../../tools/examples/mlp.cpp)

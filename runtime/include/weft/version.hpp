@@ -1,6 +1,6 @@
 #pragma once
 
-// The build reads the version from here. Before 1.0, a new minor version may break the interface.
+// The build reads the version from here. docs/linking.md says what every later version keeps working.
 
 #define WEFT_VERSION_MAJOR 0
 #define WEFT_VERSION_MINOR 1
