@@ -5,6 +5,7 @@ import resource
 import numpy as np
 import pytest
 from launcher import MPIRUN, Launcher
+from llama_reference import Llama
 from reference import random_tensors
 
 Shapes = dict[str, tuple[int, ...]]
@@ -35,6 +36,7 @@ TILED: Shapes = {"a.0.0": (2, 3), "a.0.1": (2, 4), "b.0.0": (3, 5), "b.1.0": (4,
         ("mlp --in absent.safetensors", "absent.safetensors: cannot open"),
         ("mlp --out in.safetensors", "would replace the input"),
         ("mlp --out .", "not a regular file"),
+        ("mlp --out . --trace trace.json", "not a regular file"),
     ],
 )
 def test_flags(weft: Launcher, line: str, cause: str) -> None:
@@ -76,6 +78,15 @@ def test_tensors(weft: Launcher, line: str, shapes: Shapes, cause: str) -> None:
 def test_types(weft: Launcher, name: str, dtype: str, cause: str) -> None:
     weft.save(random_tensors(ROW) | {name: np.ones(ROW[name], dtype)})
     assert cause in weft.refusal(weft.command("row", 1))
+
+
+@pytest.mark.parametrize("flag", ["--out", "--trace"])
+@pytest.mark.parametrize("file", ["m/config.json", "m/model.safetensors"])
+def test_an_output_never_replaces_the_model(weft: Launcher, flag: str, file: str) -> None:
+    model = Llama.random()
+    model.save(weft.folder / "m")
+    weft.save(random_tensors({"x": (4, model.weights["model.norm.weight"].size)}))
+    assert file in weft.refusal(weft.command(f"mlp --model m --layer 0 {flag} {file}", 1))
 
 
 def test_a_bad_flag_on_all_ranks(weft: Launcher) -> None:

@@ -103,6 +103,11 @@ def test_gemm_times_fp8_beside_the_wider_type(bench: Launcher) -> None:
     assert [(row["variant"], row["correct"]) for row in rows] == [("weft", True), ("fp8", True)]
 
 
+def test_a_contest_without_the_wanted_variant_is_passed_over(bench: Launcher) -> None:
+    line = "gemm --tokens 97 --width 80 --hidden 64 --rounds 1 --epilogue bias,plain --variants fp8"
+    assert [row["shape"]["epilogue"] for row in report(bench, line)["rows"]] == ["plain"]
+
+
 def test_domino_reports_the_share_that_it_hides(bench: Launcher) -> None:
     rows = {row["variant"]: row for row in report(bench, f"domino {SHAPE} --rounds 2", 2)["rows"]}
     assert list(rows) == ["weft", "unsplit", "compute", "communication"]
@@ -162,3 +167,31 @@ def test_bad_input_names_its_cause(bench: Launcher, line: str, cause: str) -> No
     (message,) = (text for text in job.stderr.splitlines() if text.startswith("weft-bench:"))
     assert cause in message
     assert not bench.contents()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("ag-gemm --tokens 8,9 --width 8 --hidden 8", "a multiple of 8"),
+        ("norm --preset rms,16K", "16K needs at least 2 ranks"),
+        (f"gemm {SHAPE} --epilogue bias --variants fp8", "names none"),
+    ],
+)
+def test_bad_input_late_in_a_list_leaves_no_file(bench: Launcher, line: str, cause: str) -> None:
+    assert cause in bench.refusal(command(bench, f"{line} --rounds 1"))
+
+
+def test_an_empty_value_is_not_an_absent_flag(bench: Launcher) -> None:
+    assert "--json has an empty value" in bench.refusal([str(bench.program), "info", "--json", ""])
+
+
+def test_json_does_not_replace_a_special_file(bench: Launcher) -> None:
+    os.mkfifo(bench.folder / "pipe")
+    assert "not a regular file" in bench.refusal(command(bench, "info --json pipe"))
+    assert (bench.folder / "pipe").is_fifo()
+
+
+def test_the_version_is_that_of_the_library(bench: Launcher) -> None:
+    name, version = bench.start([str(bench.program), "--version"]).stdout.split()
+    assert name == "weft-bench"
+    assert ["weft", version] in map(str.split, bench.start(command(bench, "info")).stdout.splitlines())

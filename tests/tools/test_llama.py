@@ -168,7 +168,8 @@ def test_refuses_a_tensor_it_has_no_place_for(llama: Launcher) -> None:
         ("decode model few --steps 3", "--steps does not apply"),
         ("train model few --data-parallel 2", "must divide the 1 ranks"),
         ("train model few --resume model/model.safetensors", "names no 'step'"),
-        ("train model few --save nowhere/state", "folder does not exist"),
+        ("train model few --save nowhere/state", "there is no folder nowhere"),
+        ("train model few --save model", "--save: cannot write model"),
     ],
 )
 def test_refuses_bad_input(llama: Launcher, line: str, words: str) -> None:

@@ -11,7 +11,7 @@ add_executable(weft-bench
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})
-# The synthetic group, peer memory and the bare reductions are private to the library.
+# The synthetic group, peer memory, the bare reductions and atomic files are private to the library.
 target_include_directories(weft-bench PRIVATE
   ${PROJECT_SOURCE_DIR}/ops/src ${PROJECT_SOURCE_DIR}/comm/src ${PROJECT_SOURCE_DIR}/runtime/src)
 target_link_libraries(weft-bench PRIVATE

@@ -187,13 +187,13 @@ std::vector<Entry> collective_entries(const Settings& settings) {
     if (least > most) {
         throw InvalidArgument(fmt::format("--minbytes is {}, which is above --maxbytes, {}", least, most));
     }
+    if (sweep.root >= settings.world_size) {
+        throw InvalidArgument(fmt::format("--root must be below {}, the number of ranks", settings.world_size));
+    }
     std::vector<Entry> entries;
     for (const Collective& collective : select("--preset", settings.presets, collectives())) {
         for (std::int64_t bytes = least;; bytes *= sweep.factor) {
             entries.emplace_back([=](const Session& session) {
-                if (const int ranks = session.job.world().size(); session.settings.sweep.root >= ranks) {
-                    throw InvalidArgument(fmt::format("--root must be below {}, the number of ranks", ranks));
-                }
                 return Trial(collective, bytes, session).run(/*with_header=*/bytes == least);
             });
             if (bytes > most / sweep.factor) {

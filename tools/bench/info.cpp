@@ -1,6 +1,5 @@
 #include "info.hpp"
 
-#include <algorithm>
 #include <array>
 
 #include <fmt/core.h>
@@ -49,12 +48,10 @@ JobInfo describe_job(const Session& session) {
     JobInfo info{.ranks = all_gather_bytes(session.job.world(), describe_rank(session.job.device())),
                  .mpi = mpi_version(),
                  .peer_memory = describe_peer_memory(session)};
-    const tools::Choices<Overlap> names = tools::overlaps();
     for (const MlpShape& preset : mlp_presets()) {
         const OverlapChoice choice =
             explain_gather({preset.tokens, preset.width}, Overlap::automatic, session);
-        const auto name = std::ranges::find(names, choice.overlap, &std::pair<std::string, Overlap>::second);
-        info.strategies.push_back({preset.name, name->first, choice.reason});
+        info.strategies.push_back({preset.name, tools::word_for(choice.overlap, tools::overlaps()), choice.reason});
     }
     return info;
 }

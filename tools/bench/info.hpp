@@ -18,8 +18,9 @@ struct JobInfo {
     std::vector<std::string> ranks{};  ///< The machine and the device of each.
     std::string mpi{};
     std::string peer_memory{};  ///< Whether the ranks can map each other's memory, or why not.
-    std::vector<Strategy>
-        strategies{};  ///< What `auto` takes for each MLP preset under sequence parallelism.
+    /// What `auto` takes for each MLP preset under sequence parallelism.
+    std::vector<Strategy> strategies{};
+};  ///< What `auto` takes for each MLP preset under sequence parallelism.
 };
 
 /// Collective.

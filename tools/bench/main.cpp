@@ -4,6 +4,7 @@
 #include <optional>
 
 #include <fmt/core.h>
+#include <mpi.h>
 
 #include <weft/error.hpp>
 
@@ -48,6 +49,7 @@ public:
         if (trace_.is_given() && !settings_.graph) {
             settings_.graph = false;  // A trace cannot see into a graph.
         }
+        MPI_Comm_size(MPI_COMM_WORLD, &settings_.world_size);
         if (!is_info()) {
             entries_ = suite_.entries(settings_);
         }
@@ -77,17 +79,22 @@ public:
 
         std::optional<Trace> timeline = trace_.start(job);
         bool all_correct = true;
+        bool has_rows = false;
         for (std::size_t index = 0; index < entries_.size(); ++index) {
             const Outcome outcome = run_entry(index, session);
-            if (outcome.results.empty()) {
-                throw InvalidArgument(fmt::format("--variants {} names none that runs on {}",
-                                                  settings_.variants, to_string(job.device().location())));
+            if (outcome.results.empty()) {  // Not every contest of a suite has every variant.
+                continue;
             }
+            has_rows = true;
             all_correct &=
                 std::ranges::all_of(outcome.results, [](const Result& row) { return row.fault.empty(); });
             if (report) {
                 report->add(outcome);
             }
+        }
+        if (!has_rows && !is_info()) {
+            throw InvalidArgument(fmt::format("--variants {} names none that runs these shapes on {} with {} rank(s)",
+                                              settings_.variants, to_string(job.device().location()), job.world().size()));
         }
         trace_.finish(std::move(timeline), job);
         return all_correct ? tools::exit_success : tools::exit_failed;

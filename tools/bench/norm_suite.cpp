@@ -1,7 +1,6 @@
 // Residual add and norm: alone against a copy of as many bytes, and fused against the bare peer all-reduce.
 
 #include <fmt/core.h>
-#include <mpi.h>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>
@@ -149,9 +148,6 @@ Outcome time_fused(const NormShape& shape, const Session& session) {
     // As in small-all-reduce: the steps of a graph have values of their own.
     constexpr int steps = 32;
     const Group& world = session.job.world();
-    if (world.size() == 1) {
-        throw InvalidArgument(fmt::format("{} needs at least 2 ranks", shape.name));
-    }
     Stream& stream = session.stream;
     const DType dtype = session.settings.dtype;
     const std::int64_t height = shape.bytes == 0
@@ -244,8 +240,6 @@ std::vector<Entry> norm_entries(const Settings& settings) {
             presets.push_back({.name = name, .time = time_fused, .bytes = std::int64_t{kibibytes} << 10});
         }
     }
-    int ranks = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     std::vector<Entry> entries;
     for (NormShape shape : select("--preset", settings.presets, presets)) {
         if (has_shape) {
@@ -253,9 +247,14 @@ std::vector<Entry> norm_entries(const Settings& settings) {
             shape.columns = parse_size("--width", settings.width);
         }
         // Unless they are named, one rank times the norm alone, and several time it fused.
-        if (!settings.presets.empty() || (shape.time == time_fused) == (ranks > 1)) {
-            entries.emplace_back(std::bind_front(shape.time, shape));
+        const bool is_fused = shape.time == time_fused;
+        if (settings.presets.empty() && is_fused != (settings.world_size > 1)) {
+            continue;
         }
+        if (is_fused && settings.world_size == 1) {
+            throw InvalidArgument(fmt::format("{} needs at least 2 ranks", shape.name));
+        }
+        entries.emplace_back(std::bind_front(shape.time, shape));
     }
     return entries;
 }

@@ -15,20 +15,24 @@ constexpr int synthetic_ranks = 8;
 
 }  // namespace
 
+bool Ranks::are_synthetic(const Settings& settings, std::int64_t tokens, bool never_alone) {
+    if (settings.host_link && settings.world_size > 1) {
+        throw InvalidArgument(fmt::format("--host-link is for one process, but there are {}", settings.world_size));
+    }
+    const bool synthetic = settings.world_size == 1 && (settings.host_link || never_alone);
+    if (synthetic && tokens % synthetic_ranks != 0) {
+        throw InvalidArgument(fmt::format("--tokens is {}, but a synthetic group needs a multiple of {}",
+                                          tokens, synthetic_ranks));
+    }
+    return synthetic;
+}
+
 Ranks::Ranks(const Session& session, const TensorView& activation, bool never_alone)
     : session_(session), activation_(activation) {
-    const bool host_link = session.settings.host_link;
-    const int present = session.job.world().size();
-    if (host_link && present > 1) {
-        throw InvalidArgument(fmt::format("--host-link is for one process, but there are {}", present));
-    }
-    if (present > 1 || !(host_link || never_alone)) {
+    if (!are_synthetic(session.settings, activation.size(0), never_alone)) {
         return;
     }
-    if (activation.size(0) % synthetic_ranks != 0) {
-        throw InvalidArgument(fmt::format("--tokens is {}, but a synthetic group needs a multiple of {}",
-                                          activation.size(0), synthetic_ranks));
-    }
+    const bool host_link = session.settings.host_link;
     synthetic_.emplace(session.job.device(),
                        detail::SyntheticOptions{
                            .size = synthetic_ranks,

@@ -25,6 +25,9 @@ public:
     /// memory.
     Ranks(const Session& session, const TensorView& activation, bool never_alone = false);
 
+    /// Whether such a contest has absent ranks. Throws InvalidArgument if it cannot be held.
+    static bool are_synthetic(const Settings& settings, std::int64_t tokens, bool never_alone);
+
     const Group& group() const { return synthetic_ ? synthetic_->group() : session_.job.world(); }
     const TensorView& activation() const { return activation_; }
     Range block(int rank) const;

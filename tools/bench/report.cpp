@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <filesystem>
-#include <fstream>
+#include <span>
 #include <utility>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include <weft/error.hpp>
 #include <weft/version.hpp>
 
+#include "common/output_file.hpp"
+#include "files/atomic_file.hpp"
 #include "mlp_presets.hpp"
 
 namespace weft::bench {
@@ -149,19 +149,11 @@ Json to_json(const std::string& suite, DType dtype, const Outcome& outcome, cons
     return row;
 }
 
-/// Where the file is written before it takes its own name.
-std::string draft_of(const std::string& path) {
-    return path + ".part";
-}
-
 }  // namespace
 
 Report::Report(std::string suite, const Session& session) : suite_(std::move(suite)), session_(session) {
-    if (const std::string& path = session.settings.json; !path.empty()) {
-        if (std::filesystem::is_directory(path) || !std::ofstream(draft_of(path))) {
-            throw FileError(fmt::format("--json: cannot write {}", path));
-        }
-        std::filesystem::remove(draft_of(path));
+    if (!session.settings.json.empty()) {
+        tools::require_writable("--json", session.settings.json);
     }
     const int ranks = session.job.world().size();
     fmt::print("weft-bench {}: {} rank{} on {}\n", suite_, ranks, ranks == 1 ? "" : "s",
@@ -235,13 +227,10 @@ void Report::write_json(const JobInfo* info) const {
             document["mlp_presets"][preset.name] = to_json(preset.description());
         }
     }
-    std::ofstream file(draft_of(path));
-    file << document.dump(1) << '\n';
-    file.close();
-    if (!file || std::rename(draft_of(path).c_str(), path.c_str()) != 0) {
-        std::remove(draft_of(path).c_str());
-        throw FileError(fmt::format("--json: cannot write {}", path));
-    }
+    const std::string text = document.dump(1) + '\n';
+    detail::AtomicFile file(path);
+    file.append(std::as_bytes(std::span(text)));
+    file.commit();
 }
 
 }  // namespace weft::bench

@@ -32,8 +32,7 @@ void Sweep::declare(tools::Flags& flags) {
 }
 
 std::string Sweep::op_name() const {
-    const tools::Choices<ReduceOp> ops = reduce_ops();
-    return std::ranges::find(ops, op, &std::pair<std::string, ReduceOp>::second)->first;
+    return tools::word_for(op, reduce_ops());
 }
 
 void Settings::declare(tools::Flags& flags) {
@@ -49,7 +48,7 @@ void Settings::declare(tools::Flags& flags) {
     flags.integer("--blocks", blocks, "domino: the depth of the stack (default: 4)", 1);
     flags.integer("--micro-batches", micro_batches, "domino: the parts of the batch (default: 2)", 1);
     flags.toggle("--forward-only", forward_only, "mlp: time inference");
-    flags.choice("--overlap", overlap, tools::overlaps(), "mlp: how communication overlaps (default: auto)");
+    flags.choice("--overlap", overlap, tools::overlaps(), "mlp, domino: how communication overlaps (default: auto)");
     flags.text("--epilogue", epilogues, "NAME,...",
                "gemm: plain (default), bias, residual, accumulate, row-sums, activation, activation-saved, "
                "gradient");
@@ -61,7 +60,7 @@ void Settings::declare(tools::Flags& flags) {
     flags.positive("--seconds", seconds, "Time to spend on each shape (default: 1.2)");
     flags.integer("--rounds", rounds, "Samples per variant, in place of --seconds", 1);
     flags.choice("--graph", graph, tools::on_or_off(),
-                 "Replay CUDA graphs (default: at one rank, and for small-all-reduce)");
+                 "Replay CUDA graphs (default: at one rank, and for small-all-reduce and norm)");
     flags.toggle("--host-link", host_link, "Synthetic: be one rank of 8, whose peers are in host memory");
     flags.text("--json", json, "FILE", "Also write the results to this file");
 }

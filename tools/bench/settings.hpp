@@ -60,6 +60,7 @@ struct Settings {
     std::optional<bool> graph{};
     bool host_link = false;
     std::string json{};
+    int world_size = 1;  ///< The launcher's, so that a suite can refuse a job before any work.
 
     void declare(tools::Flags& flags);
     /// Whether a shape is given. Throws InvalidArgument if it is incomplete, or comes with a preset.

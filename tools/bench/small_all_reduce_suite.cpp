@@ -19,9 +19,6 @@ Outcome time_all_reduce(const Size& size, const Session& session) {
     // none can pass on what the last one left in the staging.
     constexpr int steps = 32;
     const Group& world = session.job.world();
-    if (world.size() == 1) {
-        throw InvalidArgument("small-all-reduce needs at least 2 ranks");
-    }
     Stream& stream = session.stream;
     const DType dtype = session.settings.dtype;
     TensorStore store(dtype, stream, 1 + world.rank());
@@ -63,6 +60,9 @@ Outcome time_all_reduce(const Size& size, const Session& session) {
 }
 
 std::vector<Entry> all_reduce_entries(const Settings& settings) {
+    if (settings.world_size == 1) {
+        throw InvalidArgument("small-all-reduce needs at least 2 ranks");
+    }
     const std::vector<Size> sizes{
         {"4K", 1 << 12}, {"16K", 1 << 14}, {"64K", 1 << 16}, {"256K", 1 << 18}, {"1M", 1 << 20}};
     std::vector<Entry> entries;

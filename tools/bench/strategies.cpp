@@ -12,8 +12,7 @@ namespace weft::bench {
 namespace {
 
 std::string name_of(Overlap overlap) {
-    const tools::Choices<Overlap> names = tools::overlaps();
-    return std::ranges::find(names, overlap, &std::pair<std::string, Overlap>::second)->first;
+    return tools::word_for(overlap, tools::overlaps());
 }
 
 bool is_timed_among(const Result& result, const std::vector<std::string>& variants) {

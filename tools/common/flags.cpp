@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include <weft/error.hpp>
+#include <weft/version.hpp>
 
 namespace weft::tools {
 namespace {
@@ -46,6 +47,7 @@ Choices<Overlap> overlaps() {
 Flags::Flags(const std::string& program, const std::string& description)
     : app_(std::make_unique<CLI::App>(description, program)) {
     app_->get_formatter()->column_width(36);
+    app_->set_version_flag("--version", fmt::format("{} {}\n", program, version()), "Print Weft's version and exit");
 }
 
 Flags::~Flags() = default;
@@ -59,6 +61,8 @@ std::optional<std::string> Flags::parse(int argc, const char* const* argv) {
         app_->parse(argc, argv);
     } catch (const CLI::CallForHelp&) {
         return app_->help();
+    } catch (const CLI::CallForVersion&) {
+        return app_->version();
     } catch (const CLI::ParseError& error) {
         throw InvalidArgument(fmt::format("{} (see --help)", error.what()));
     }
@@ -75,7 +79,14 @@ std::vector<std::string> Flags::given() const {
 
 void Flags::add(const std::string& name, const std::string& kind, const std::string& help,
                 const std::function<void(const std::string&)>& set) {
-    app_->add_option_function<std::string>(name, set, help)
+    // An unset variable in a script gives an empty value, which must not pass for an absent flag.
+    const auto set_unless_empty = [name, set](const std::string& word) {
+        if (word.empty()) {
+            throw InvalidArgument(name + " has an empty value");
+        }
+        set(word);
+    };
+    app_->add_option_function<std::string>(name, set_unless_empty, help)
         ->type_name(kind)
         ->required(!name.starts_with('-'));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -31,6 +32,12 @@ Choices<T> named(std::initializer_list<T> values) {
         choices.emplace_back(to_string(value), value);
     }
     return choices;
+}
+
+/// The word for a value, which must be among the choices.
+template <class T>
+std::string word_for(T value, const Choices<T>& choices) {
+    return std::ranges::find(choices, value, &std::pair<std::string, T>::second)->first;
 }
 
 Choices<bool> on_or_off();
@@ -86,7 +93,7 @@ public:
                    [&target, choices](std::size_t index) { target = choices[index].second; });
     }
 
-    /// Sets the targets, or returns the help if it was asked for. Throws InvalidArgument for a bad line.
+    /// Sets the targets, or returns what --help or --version asks for. Throws InvalidArgument for a bad line.
     std::optional<std::string> parse(int argc, const char* const* argv);
 
     /// After parse(): the names of the flags and arguments that the line held.

@@ -38,7 +38,7 @@ private:
 struct Tool {
     std::string name{};
     std::string description{};
-    /// Adds the tool's own flags. --device and --help are there already.
+    /// Adds the tool's own flags. --device, --help and --version are there already.
     std::function<void(Flags&)> declare{};
     /// Optional: checks the parsed flags, before the device is started.
     std::function<void(const Flags&)> validate{};

@@ -53,8 +53,8 @@ int Verdict::agree(int status, std::string_view message) {
         print(message);
     }
     if (vote.status != 0) {
-        MPI_Barrier(
-            ranks_);  // The launcher kills all ranks when one exits, so the message must be out first.
+        // The launcher kills all ranks when one exits, so the message must be out first.
+        MPI_Barrier(ranks_);
     }
     return vote.status;
 }

@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "common/trace_flag.hpp"
+#include "common/output_file.hpp"
 #include "run/operators.hpp"
 
 namespace weft::tools {
@@ -59,9 +59,10 @@ void declare(Flags& flags, Operator& chosen, Request& request) {
     flags.integer("--clusters", request.clusters, "kmeans: how many, unless the file has centers", 1);
     flags.integer("--seed", request.seed, "kmeans: picks the rows that centres start from (default: 0)");
     flags.positive("--epsilon", request.epsilon, "sinkhorn: the temperature (default: 0.5)");
+    request.trace.declare(flags);
 }
 
-void validate(const Flags& flags, const Operator& chosen, const Request& request, const TraceFlag& trace) {
+void validate(const Flags& flags, const Operator& chosen, const Request& request) {
     const std::set<std::string> for_all{"OP", "--in", "--out", "--dtype", "--device", "--trace"};
     for (const std::string& flag : flags.given()) {
         require(for_all.contains(flag) || chosen.flags.contains(flag), "{} does not apply to {}", flag,
@@ -69,37 +70,31 @@ void validate(const Flags& flags, const Operator& chosen, const Request& request
     }
     require(!request.in.empty(), "--in is required");
     require(!request.out.empty(), "--out is required");
-    trace.refuse_overwriting("--in", request.in);
-    trace.refuse_overwriting("--out", request.out);
+    request.refuse_overwriting("--in", request.in);
+    request.trace.refuse_overwriting("--out", request.out);
     require(!request.model || request.layer, "--model needs --layer");
     require(request.model || !request.layer, "--layer needs --model");
     require(!request.model || !request.activation,
             "--activation does not apply with --model, which gives it");
 }
 
-// The write would find this out too, but only after all the work.
-void require_out_folder(const Request& request) {
-    const std::filesystem::path folder = std::filesystem::path(request.out).parent_path();
-    std::error_code error;
-    require(std::filesystem::is_directory(folder / ".", error), "{}: cannot write: there is no folder {}",
-            request.out, folder.native());
-}
-
-int run(const Job& job, const Operator& chosen, const Request& request, const TraceFlag& trace) {
+int run(const Job& job, const Operator& chosen, const Request& request) {
     Stream stream = job.device().make_stream();
     Inputs inputs(request.in);
     if (job.is_root()) {
-        require_out_folder(request);
-        refuse_overwriting(inputs.file(), request);
+        require_writable("--out", request.out);
+        for (const std::filesystem::path& file : inputs.file().files()) {
+            request.refuse_overwriting("--in", file);
+        }
     }
     job.rendezvous();
 
     Outputs outputs;
-    std::optional<Trace> timeline = trace.start(job);
+    std::optional<Trace> timeline = request.trace.start(job);
     chosen.run({request, job, stream, inputs, outputs});
     stream.synchronize();
     job.rendezvous();  // No file appears unless all ranks have succeeded.
-    trace.finish(std::move(timeline), job);
+    request.trace.finish(std::move(timeline), job);
 
     if (job.is_root()) {
         outputs.write(request.out, stream);
@@ -113,31 +108,18 @@ int run(const Job& job, const Operator& chosen, const Request& request, const Tr
 
 }  // namespace
 
-void refuse_overwriting(const SafetensorsReader& source, const Request& request) {
-    for (const std::filesystem::path& file : source.files()) {
-        std::error_code error;
-        require(!std::filesystem::equivalent(file, request.out, error), "--out would replace the input {}",
-                file.native());
-    }
-}
-
 }  // namespace weft::tools
 
 int main(int argc, char** argv) {
     using namespace weft::tools;
-    std::signal(SIGXFSZ,
-                SIG_IGN);  // A limit on file size then fails the write, which cleans up after itself.
+    // A limit on file size then fails the write, which cleans up after itself.
+    std::signal(SIGXFSZ, SIG_IGN);
     Operator chosen;
     Request request;
-    TraceFlag trace;
     return run_tool(argc, argv,
                     {.name = "weft-run",
                      .description = "Runs one tensor-parallel operator on tensors from a safetensors file.",
-                     .declare =
-                         [&](Flags& flags) {
-                             declare(flags, chosen, request);
-                             trace.declare(flags);
-                         },
-                     .validate = [&](const Flags& flags) { validate(flags, chosen, request, trace); },
-                     .run = [&](const Job& job) { return run(job, chosen, request, trace); }});
+                     .declare = [&](Flags& flags) { declare(flags, chosen, request); },
+                     .validate = [&](const Flags& flags) { validate(flags, chosen, request); },
+                     .run = [&](const Job& job) { return run(job, chosen, request); }});
 }

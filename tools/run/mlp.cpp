@@ -20,7 +20,12 @@ ParallelMlp mlp_from_model(const Run& run, const LayerRun& step, const std::stri
                 run.request.in, name.tensor);
     }
     const Checkpoint checkpoint(folder);
-    refuse_overwriting(checkpoint.tensors(), run.request);
+    for (const char* name : {"config.json", "model.safetensors.index.json"}) {
+        run.request.refuse_overwriting("--model", std::filesystem::path(folder) / name);
+    }
+    for (const std::filesystem::path& file : checkpoint.tensors().files()) {
+        run.request.refuse_overwriting("--model", file);
+    }
     const MlpOptions options = checkpoint.mlp_options(layer);
     require(options.in_features == step.in_features(), "{}: tensor 'x' has {} features, but the model has {}",
             run.request.in, step.in_features(), options.in_features);

@@ -25,7 +25,4 @@ void run_tiled(const Run& run);
 void run_kmeans(const Run& run);
 void run_sinkhorn(const Run& run);
 
-/// Refuses an --out that would replace one of the files being read.
-void refuse_overwriting(const SafetensorsReader& source, const Request& request);
-
 }  // namespace weft::tools

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <utility>
@@ -11,7 +12,18 @@
 #include <weft/error.hpp>
 #include <weft/pipeline.hpp>
 
+#include "common/output_file.hpp"
+#include "common/trace_flag.hpp"
+
 namespace weft::tools {
+
+/// Refuses the request as bad input unless `holds`.
+template <class... Args>
+void require(bool holds, fmt::format_string<Args...> cause, Args&&... args) {
+    if (!holds) {
+        throw InvalidArgument(fmt::format(cause, std::forward<Args>(args)...));
+    }
+}
 
 /// weft-run's command line. docs/tools.md explains it.
 struct Request {
@@ -30,14 +42,13 @@ struct Request {
     std::optional<int> iterations{};
     std::optional<std::int64_t> clusters{};
     std::optional<std::uint64_t> seed{};
-};
+    TraceFlag trace{};
 
-/// Refuses the request as bad input unless `holds`.
-template <class... Args>
-void require(bool holds, fmt::format_string<Args...> cause, Args&&... args) {
-    if (!holds) {
-        throw InvalidArgument(fmt::format(cause, std::forward<Args>(args)...));
+    /// Refuses an --out or a --trace that would replace a file which is read through `flag`.
+    void refuse_overwriting(const std::string& flag, const std::filesystem::path& input) const {
+        require(!is_same_file(input, out), "--out would replace the input {}", input.native());
+        trace.refuse_overwriting(flag, input);
     }
-}
+};
 
 }  // namespace weft::tools

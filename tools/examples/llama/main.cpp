@@ -3,7 +3,6 @@
 
 #include <charconv>
 #include <cstdio>
-#include <filesystem>
 #include <fstream>
 #include <limits>
 
@@ -11,6 +10,7 @@
 
 #include <weft/error.hpp>
 
+#include "common/output_file.hpp"
 #include "common/tool.hpp"
 #include "decode.hpp"
 #include "train.hpp"
@@ -90,14 +90,6 @@ std::vector<std::int64_t> read_ids(const std::string& path, std::int64_t vocabul
     return ids;
 }
 
-/// Finds a mistyped path before the work rather than after it.
-void check_folder_of(const std::filesystem::path& output) {
-    std::error_code error;
-    if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), error)) {
-        throw weft::FileError(output.string() + ": cannot write: its folder does not exist");
-    }
-}
-
 int run(const weft::tools::Job& job, const Request& request) {
     if (job.world().size() % request.training.data_parallel != 0) {
         throw weft::InvalidArgument(fmt::format("--data-parallel is {}, but must divide the {} ranks",
@@ -105,8 +97,9 @@ int run(const weft::tools::Job& job, const Request& request) {
     }
     const Config config = read_config(request.model, request.trains);
     const std::vector<std::int64_t> ids = read_ids(request.ids_file, config.vocabulary_size);
-    if (job.is_root()) {
-        check_folder_of(request.trains ? request.training.save_file : request.decoding.logits_file);
+    const auto& output = request.trains ? request.training.save_file : request.decoding.logits_file;
+    if (job.is_root() && !output.empty()) {
+        weft::tools::require_writable(request.trains ? "--save" : "--logits", output);
     }
     job.rendezvous();
 
