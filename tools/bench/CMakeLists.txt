@@ -2,12 +2,13 @@
 set(reference_folder ${PROJECT_SOURCE_DIR}/tests)
 
 add_executable(weft-bench
-  main.cpp settings.cpp platform.cpp expectation.cpp contest.cpp report.cpp workload.cpp
-  info.cpp progress.cpp ranks.cpp strategies.cpp overlap_suites.cpp small_all_reduce_suite.cpp
-  mlp_presets.cpp mlp_reference.cpp mlp_suite.cpp gemm_suite.cpp fp8_variant.cpp tiled_suite.cpp
-  collective_kinds.cpp collectives_suite.cpp
-  clustering_suite.cpp ${reference_folder}/support/clustering_reference.cpp
-  domino_suite.cpp norm_suite.cpp
+  main.cpp settings.cpp info.cpp progress.cpp report.cpp tables.cpp
+  contest.cpp expectation.cpp outcome.cpp platform.cpp ranks.cpp strategies.cpp workload.cpp
+  clustering_suite.cpp domino_suite.cpp norm_suite.cpp overlap_suites.cpp small_all_reduce_suite.cpp tiled_suite.cpp
+  collectives_suite.cpp collective_kinds.cpp
+  gemm_suite.cpp gemm_epilogue.cpp fp8_variant.cpp
+  mlp_suite.cpp mlp_presets.cpp mlp_reference.cpp
+  ${reference_folder}/support/clustering_reference.cpp
   ${reference_folder}/support/compare.cpp ${reference_folder}/support/reference.cpp)
 weft_set_build_options(weft-bench)
 target_include_directories(weft-bench PRIVATE ${reference_folder})

@@ -188,7 +188,8 @@ std::vector<Entry> collective_entries(const Settings& settings) {
         throw InvalidArgument(fmt::format("--minbytes is {}, which is above --maxbytes, {}", least, most));
     }
     if (sweep.root >= settings.world_size) {
-        throw InvalidArgument(fmt::format("--root must be below {}, the number of ranks", settings.world_size));
+        throw InvalidArgument(
+            fmt::format("--root must be below {}, the number of ranks", settings.world_size));
     }
     std::vector<Entry> entries;
     for (const Collective& collective : select("--preset", settings.presets, collectives())) {

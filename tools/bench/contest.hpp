@@ -4,15 +4,13 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
 #include <string>
-#include <utility>
-#include <variant>
 #include <vector>
 
 #include "common/tool.hpp"
 #include "expectation.hpp"
+#include "outcome.hpp"
 #include "platform.hpp"
 #include "settings.hpp"
 
@@ -40,10 +38,6 @@ struct Variant {
     std::function<std::string()> further_fault{};
 };
 
-/// The sizes and options that define the work, in the order to show them.
-using Description = std::vector<
-    std::pair<std::string, std::variant<std::int64_t, bool, std::string, std::vector<std::int64_t>>>>;
-
 struct Contest {
     std::string name{};
     Description shape{};
@@ -57,32 +51,6 @@ struct Contest {
     /// Optional. Runs a step on other inputs just before its check. Otherwise a step that read a buffer too
     /// early would find the right values there, left by the step before.
     std::function<void(const Step&)> decoy{};
-};
-
-struct Timing {
-    double median_us = 0;
-    double min_us = 0;
-    double max_us = 0;
-    int rounds = 0;
-};
-
-struct Result {
-    std::string variant{};
-    bool is_baseline = false;
-    std::string fault{};  ///< Empty if it passed its check on all ranks. Only then was it timed.
-    Timing timing{};
-    std::optional<std::int64_t> peak_bytes{};
-    std::string plan{};
-    std::map<std::string, double> figures{};  ///< A suite's own, for the JSON file.
-};
-
-struct Outcome {
-    std::string name{};
-    Description shape{};
-    double flops = 0;
-    std::vector<Result> results{};
-    std::string text{};            ///< If not empty, it is printed in place of the usual table.
-    std::optional<DType> dtype{};  ///< For work that does not follow --dtype.
 };
 
 struct Sampling {

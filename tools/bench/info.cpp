@@ -51,7 +51,8 @@ JobInfo describe_job(const Session& session) {
     for (const MlpShape& preset : mlp_presets()) {
         const OverlapChoice choice =
             explain_gather({preset.tokens, preset.width}, Overlap::automatic, session);
-        info.strategies.push_back({preset.name, tools::word_for(choice.overlap, tools::overlaps()), choice.reason});
+        info.strategies.push_back(
+            {preset.name, tools::word_for(choice.overlap, tools::overlaps()), choice.reason});
     }
     return info;
 }

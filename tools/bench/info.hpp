@@ -20,7 +20,6 @@ struct JobInfo {
     std::string peer_memory{};  ///< Whether the ranks can map each other's memory, or why not.
     /// What `auto` takes for each MLP preset under sequence parallelism.
     std::vector<Strategy> strategies{};
-};  ///< What `auto` takes for each MLP preset under sequence parallelism.
 };
 
 /// Collective.

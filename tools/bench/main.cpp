@@ -93,8 +93,9 @@ public:
             }
         }
         if (!has_rows && !is_info()) {
-            throw InvalidArgument(fmt::format("--variants {} names none that runs these shapes on {} with {} rank(s)",
-                                              settings_.variants, to_string(job.device().location()), job.world().size()));
+            throw InvalidArgument(
+                fmt::format("--variants {} names none that runs these shapes on {} with {} rank(s)",
+                            settings_.variants, to_string(job.device().location()), job.world().size()));
         }
         trace_.finish(std::move(timeline), job);
         return all_correct ? tools::exit_success : tools::exit_failed;

@@ -17,7 +17,8 @@ constexpr int synthetic_ranks = 8;
 
 bool Ranks::are_synthetic(const Settings& settings, std::int64_t tokens, bool never_alone) {
     if (settings.host_link && settings.world_size > 1) {
-        throw InvalidArgument(fmt::format("--host-link is for one process, but there are {}", settings.world_size));
+        throw InvalidArgument(
+            fmt::format("--host-link is for one process, but there are {}", settings.world_size));
     }
     const bool synthetic = settings.world_size == 1 && (settings.host_link || never_alone);
     if (synthetic && tokens % synthetic_ranks != 0) {

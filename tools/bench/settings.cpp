@@ -48,7 +48,8 @@ void Settings::declare(tools::Flags& flags) {
     flags.integer("--blocks", blocks, "domino: the depth of the stack (default: 4)", 1);
     flags.integer("--micro-batches", micro_batches, "domino: the parts of the batch (default: 2)", 1);
     flags.toggle("--forward-only", forward_only, "mlp: time inference");
-    flags.choice("--overlap", overlap, tools::overlaps(), "mlp, domino: how communication overlaps (default: auto)");
+    flags.choice("--overlap", overlap, tools::overlaps(),
+                 "mlp, domino: how communication overlaps (default: auto)");
     flags.text("--epilogue", epilogues, "NAME,...",
                "gemm: plain (default), bias, residual, accumulate, row-sums, activation, activation-saved, "
                "gradient");

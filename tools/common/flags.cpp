@@ -47,7 +47,8 @@ Choices<Overlap> overlaps() {
 Flags::Flags(const std::string& program, const std::string& description)
     : app_(std::make_unique<CLI::App>(description, program)) {
     app_->get_formatter()->column_width(36);
-    app_->set_version_flag("--version", fmt::format("{} {}\n", program, version()), "Print Weft's version and exit");
+    app_->set_version_flag("--version", fmt::format("{} {}\n", program, version()),
+                           "Print Weft's version and exit");
 }
 
 Flags::~Flags() = default;

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from time_pytorch import DEFAULT_BENCH, Replay, Tensors, random, time_interleaved
 from torch.nn import functional
+from torch_timing import DEFAULT_BENCH, Replay, Tensors, random, time_interleaved
 
 Steps = dict[str, Callable[[Tensors], Tensors]]
 
