@@ -69,8 +69,9 @@ stage_installed() {
 stage_fetched() {
     install_packages clang-19
     say "FetchContent"
-    consume fetched "-DWEFT_GIT_URL=file://$PWD" "-DWEFT_GIT_TAG=$(git rev-parse HEAD)" -DWEFT_CUDA=OFF \
+    consume fetched "-DWEFT_GIT_URL=file://$PWD" "-DWEFT_GIT_TAG=$(git rev-parse HEAD)" -DWEFT_CUDA=0 \
         -DCMAKE_CXX_COMPILER=clang++-19 -DWEFT_PRECOMPILE_HEADERS=ON # The quickest way to build it.
+    ! grep -q '^CMAKE_CUDA_COMPILER:' "$scratch/fetched/CMakeCache.txt" || die "WEFT_CUDA=0 did not mean OFF"
 }
 
 for stage in "${stages[@]}"; do
