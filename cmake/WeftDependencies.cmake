@@ -28,18 +28,26 @@ if(cuda_wish)
 endif()
 
 if(WEFT_WITH_CUDA)
+  set(default_architectures 80-real 90)  # The PTX that comes with sm_90 serves later GPUs.
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # The PTX that comes with sm_90 serves later GPUs.
-    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "CUDA architectures")
+    set(CMAKE_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING "CUDA architectures")
   endif()
   enable_language(CUDA)
+  # The kernels do not compile for less than sm_80, which is what a parent project that names no architecture
+  # has. This changes Weft's targets alone.
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+  list(FILTER architectures EXCLUDE REGEX "^([1-7][0-9]|all)(-|$)")
+  if(NOT architectures)
+    set(architectures ${default_architectures})
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
   if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learnt nvcc's flag in 3.25.2; Debian 12 has 3.25.1.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
   find_package(CUDAToolkit 12 REQUIRED)
   find_package(NCCL MODULE REQUIRED)
-  message(STATUS "Weft: building the CPU and CUDA ${CUDAToolkit_VERSION} back ends")
+  message(STATUS "Weft: building the CPU and CUDA ${CUDAToolkit_VERSION} back ends, for ${architectures}")
 else()
   message(STATUS "Weft: building the CPU back end only (nvcc was not found, or WEFT_CUDA is OFF)")
 endif()

@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 usage="usage: $0 [STAGE...]
 Stages (all by default):
   installed  find_package against a moved install, and pkg-config against the .deb; needs a finished build
-  fetched    FetchContent of this repository's last commit, without CUDA"
+  fetched    FetchContent of this repository's last commit: built without CUDA, and configured with it"
 
 stages=("$@")
 ((${#stages[@]} > 0)) || stages=(installed fetched)
@@ -69,9 +69,17 @@ stage_installed() {
 stage_fetched() {
     install_packages clang-19
     say "FetchContent"
-    consume fetched "-DWEFT_GIT_URL=file://$PWD" "-DWEFT_GIT_TAG=$(git rev-parse HEAD)" -DWEFT_CUDA=0 \
+    local source=("-DWEFT_GIT_URL=file://$PWD" "-DWEFT_GIT_TAG=$(git rev-parse HEAD)")
+    consume fetched "${source[@]}" -DWEFT_CUDA=0 \
         -DCMAKE_CXX_COMPILER=clang++-19 -DWEFT_PRECOMPILE_HEADERS=ON # The quickest way to build it.
     ! grep -q '^CMAKE_CUDA_COMPILER:' "$scratch/fetched/CMakeCache.txt" || die "WEFT_CUDA=0 did not mean OFF"
+
+    cache_matches '^CMAKE_CUDA_COMPILER:' || return 0
+    say "FetchContent, in a project whose architecture is too old for Weft's kernels"
+    cmake -S tests/consumer -B "$scratch/old" --log-level=WARNING "${source[@]}" -DWEFT_CUDA=ON \
+        -DCMAKE_CUDA_ARCHITECTURES=75 -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+    [[ $(grep -o 'compute_[0-9]*' "$scratch/old/compile_commands.json" | sort -u | paste -s) == compute_80?compute_90 ]] ||
+        die "Weft did not take its own architectures"
 }
 
 for stage in "${stages[@]}"; do
