@@ -3,6 +3,8 @@
 #include <set>
 #include <utility>
 
+#include <fmt/ranges.h>
+
 #include <weft/objects.hpp>
 #include <weft/trace.hpp>
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include <CLI/CLI.hpp>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <weft/error.hpp>
 #include <weft/version.hpp>

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <set>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "common/output_file.hpp"
 #include "run/operators.hpp"

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <limits>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <weft/error.hpp>
 
