@@ -19,4 +19,5 @@ else
 fi
 say "mpirun -np $ranks $build_dir/bin/weft-bench mlp ${job[*]}"
 launch "$ranks" 900 "$build_dir/bin/weft-bench" mlp "${job[@]}"
+((gpus > 0)) || say "On the CPU, ranks compute and communicate on the same cores: see the checks, not the overlap."
 repeat_advice
