@@ -5,7 +5,7 @@
 #include <charconv>
 #include <optional>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/error.hpp>
 #include <weft/objects.hpp>

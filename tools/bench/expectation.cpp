@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstddef>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 
 #include <weft/fill.hpp>

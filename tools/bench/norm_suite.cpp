@@ -1,6 +1,6 @@
 // Residual add and norm: alone against a copy of as many bytes, and fused against the bare peer all-reduce.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "peer/peer_memory.hpp"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>

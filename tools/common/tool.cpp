@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 
 #include <weft/error.hpp>

@@ -1,6 +1,6 @@
 #include "common/trace_flag.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/error.hpp>
 

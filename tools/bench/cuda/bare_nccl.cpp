@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <exception>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 
 #include <weft/error.hpp>

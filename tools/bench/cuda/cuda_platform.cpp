@@ -2,7 +2,7 @@
 #include <optional>
 
 #include <cublas_v2.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nccl.h>
 
 #include <weft/cuda_interop.hpp>
