@@ -1,5 +1,6 @@
 // When peer memory is chosen, how much of it there is, and how it fails.
 
+#include <weft/copy.hpp>
 #include <weft/fill.hpp>
 
 #include "comm/fixtures.hpp"
@@ -138,6 +139,22 @@ TEST_CASE("staging stays within twice the gathered activation, however many laye
         CHECK(memory->staging_bytes() > 0);
         CHECK(memory->staging_bytes() <= 2 * 104 * 64 * 4);
     }
+}
+
+TEST_CASE("all ranks share the all-reduce of a batch of one", "[peer]") {
+    need_peers();
+    Stream stream = device().make_stream();
+    const FreshPeerMemory memory;
+    const Tensor y({1, 2400, 128}, DType::f32, stream);  // Too large for the small all-reduce.
+    std::int64_t most_rows = 0;
+    const auto produce = [&](const PipelineStep& step) {
+        most_rows = std::max(most_rows, step.rows.size());
+        fill(step.views.front(), 1, step.stream);
+    };
+    compute_and_all_reduce(world(), produce, {y}, stream, {.overlap = Overlap::peer});
+    CHECK(most_rows == Partition::balanced(2400, world().size()).largest_size());
+    CHECK(memory->staging_bytes() <= 2 * y.bytes());
+    CHECK(to_vector<float>(y, stream) == std::vector(y.element_count(), static_cast<float>(world().size())));
 }
 
 TEST_CASE("reserved staging serves every smaller step", "[peer]") {

@@ -3,7 +3,8 @@
 // Communication that hides behind computation. docs/overlap.md explains the strategies.
 //
 // Every call is collective, with the same options on all ranks. The last axis of a tensor holds features, and
-// the others fold into rows, the tokens. Ranks split the first axis as Partition::balanced does.
+// the others fold into rows, the tokens. Ranks split the first axis as Partition::balanced does. The steps of
+// an all-reduce split the rows instead.
 
 #include <cstdint>
 #include <functional>

@@ -15,6 +15,12 @@ std::int64_t rows_per_index(const Shape& shape) {
     return rows_of(shape.with(0, 1));
 }
 
+/// No rank owns replicated tokens, so their reduction is shared out by rows, even for a shape of [1, s, k].
+Partition split_rows(const Shape& shape, int ranks, Spread spread) {
+    const std::int64_t unit = spread == Spread::scattered ? rows_per_index(shape) : 1;
+    return Partition::balanced(rows_of(shape), ranks, std::max<std::int64_t>(unit, 1));
+}
+
 void check_activation(const Check& check, std::string_view name, const TensorView& view) {
     check.input(name, view);
     check.that(view.axes() >= 2, "{} is {}, but needs an axis of tokens before its features", name, view);
@@ -26,8 +32,7 @@ Tokens::Tokens(Group group, Spread spread, const Shape& whole_shape)
     : group_(std::move(group)),
       spread_(spread),
       shape_(whole_shape),
-      partition_(Partition::balanced(rows_of(whole_shape), group_.size(),
-                                     std::max<std::int64_t>(rows_per_index(whole_shape), 1))) {}
+      partition_(split_rows(whole_shape, group_.size(), spread)) {}
 
 Tokens Tokens::of_whole(const Check& check, const Group& group, Spread spread, std::string_view name,
                         const TensorView& whole, std::optional<std::int64_t> total) {
