@@ -1,7 +1,4 @@
-#include <csignal>
 #include <numeric>
-
-#include <sys/resource.h>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>
@@ -10,6 +7,7 @@
 #include "files/blocks.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
+#include "support/file_size_limit.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace weft::test {
@@ -39,26 +37,6 @@ bool reads_shard(const SafetensorsReader& reader, const TensorView& whole, const
     }
     return to_vector<float>(storage.transposed(), stream) == to_vector<float>(expected, stream);
 }
-
-// While it lives, a write past `bytes` fails as on a full disk.
-class FileSizeLimit {
-public:
-    explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
-        ::getrlimit(RLIMIT_FSIZE, &old_);
-        const rlimit limit{bytes, old_.rlim_max};
-        ::setrlimit(RLIMIT_FSIZE, &limit);
-    }
-    FileSizeLimit(const FileSizeLimit&) = delete;
-    FileSizeLimit& operator=(const FileSizeLimit&) = delete;
-    ~FileSizeLimit() {
-        ::setrlimit(RLIMIT_FSIZE, &old_);
-        std::signal(SIGXFSZ, handler_);
-    }
-
-private:
-    void (*handler_)(int);
-    rlimit old_{};
-};
 
 TEST_CASE("safetensors: the writer's bytes follow the format", "[safetensors]") {
     Stream stream = device().make_stream();
