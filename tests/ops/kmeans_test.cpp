@@ -3,7 +3,7 @@
 #include <set>
 #include <vector>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/clustering.hpp>
 #include <weft/copy.hpp>

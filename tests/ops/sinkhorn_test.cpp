@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <weft/clustering.hpp>
 #include <weft/error.hpp>
