@@ -9,7 +9,7 @@ project(weft VERSION ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}.${CMAKE_MATCH_3}
 option(WEFT_BUILD_TOOLS "Build weft-run and weft-bench" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_BUILD_TESTS "Build weft-tests" ${PROJECT_IS_TOP_LEVEL})
 option(WEFT_INSTALL "Make install rules and packages" ${PROJECT_IS_TOP_LEVEL})
-option(WEFT_PRECOMPILE_HEADERS "Precompile the standard headers, which pays with clang" OFF)
+option(WEFT_UNITY_BUILD "Compile sources several at a time: quicker from scratch, slower after an edit" ON)
 option(WEFT_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(WEFT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 

@@ -1,3 +1,21 @@
+# Compiles the C++ sources of each folder together, a dozen at a time, so that their headers are read once.
+function(weft_join_sources target)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(REPLACE "${PROJECT_SOURCE_DIR}" "" folder "${target}/${folder}")
+    string(MAKE_C_IDENTIFIER "${folder}" folder)
+    list(APPEND in_${folder} ${source})
+    list(LENGTH in_${folder} count)
+    math(EXPR part "(${count} - 1) / 12")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}_${part})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${WEFT_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
+  # GCC takes a source that is included for a header, whose types must not hold those of an unnamed namespace.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+endfunction()
+
 # The language level and warnings that all of Weft's own code is built with.
 function(weft_set_build_options target)
   set_target_properties(${target} PROPERTIES
@@ -8,16 +26,7 @@ function(weft_set_build_options target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wnon-virtual-dtor;-Wfloat-conversion>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;--expt-relaxed-constexpr>")
-endfunction()
-
-# weft_precompile_headers(target [header ...]): under WEFT_PRECOMPILE_HEADERS, these and the usual system headers.
-function(weft_precompile_headers target)
-  if(WEFT_PRECOMPILE_HEADERS)
-    set(headers algorithm chrono filesystem functional future map memory mutex optional random span string thread
-      variant vector fmt/format.h)
-    list(TRANSFORM headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
-    target_precompile_headers(${target} PRIVATE ${headers} ${ARGN})
-  endif()
+  weft_join_sources(${target})
 endfunction()
 
 # weft_add_module(name [USES module] [EXCLUDE regex] [LIBRARIES ...] [CUDA_LIBRARIES ...])
@@ -40,7 +49,6 @@ function(weft_add_module name)
 
   add_library(weft_${name} OBJECT ${sources})
   weft_set_build_options(weft_${name})
-  weft_precompile_headers(weft_${name})
   target_include_directories(weft_${name} PUBLIC include src)
   target_link_libraries(weft_${name} PUBLIC ${arg_LIBRARIES})
   if(arg_USES)

@@ -13,21 +13,13 @@ if(WEFT_SANITIZER)
   # libstdc++ 12 trips the warning in its own std::stable_sort.
   add_compile_options(${sanitizer_flags} -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations)
   add_link_options(${sanitizer_flags})
-  set(WEFT_PRECOMPILE_HEADERS ON)
 endif()
 
 # Call it once the targets exist.
 function(weft_prepare_sanitized_targets)
-  if(NOT WEFT_BUILD_TESTS)
-    return()
-  endif()
-  weft_precompile_headers(weft-tests tests/support/catch.hpp)
-  set_source_files_properties(tests/main.cpp DIRECTORY tests PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-
-  if(WEFT_SANITIZER STREQUAL "address")
+  if(WEFT_BUILD_TESTS AND WEFT_SANITIZER STREQUAL "address")
     file(GLOB file_sources runtime/src/files/*.cpp)
-    set_source_files_properties(${file_sources} DIRECTORY runtime PROPERTIES
-      COMPILE_OPTIONS -fsanitize=fuzzer-no-link SKIP_PRECOMPILE_HEADERS ON)
+    set_source_files_properties(${file_sources} DIRECTORY runtime PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
     add_executable(weft-fuzz-safetensors tests/programs/fuzz_safetensors.cpp)
     weft_set_build_options(weft-fuzz-safetensors)
     target_link_libraries(weft-fuzz-safetensors PRIVATE weft::weft -fsanitize=fuzzer)

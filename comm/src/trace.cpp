@@ -21,14 +21,14 @@ using detail::Clock;
 using detail::SpanRecorder;
 using Recorders = std::vector<std::shared_ptr<SpanRecorder>>;
 
-constexpr std::string_view operation_name = "Trace";
+constexpr std::string_view trace_name = "Trace";
 
 /// Time 0 of the timeline. Ranks of one machine share a clock, and so agree on it exactly. Machines agree as
 /// nearly as they leave a barrier together.
 Clock::time_point agree_on_zero(const Group& group) {
     detail::GroupState& state = group.state();
-    state.gather_values(operation_name, 0);
-    const auto times = state.gather_values(operation_name, Clock::now().time_since_epoch().count());
+    state.gather_values(trace_name, 0);
+    const auto times = state.gather_values(trace_name, Clock::now().time_since_epoch().count());
     const detail::Roster& roster = *state.roster();
     const auto host_of = [&](int rank) { return roster.job->places()[roster.world_ranks[rank]].host; };
     int first = 0;
@@ -81,7 +81,7 @@ struct Trace::State {
 
 Trace::Trace(const Group& group, const TraceOptions& options)
     : state_(std::make_unique<State>(State{group})) {
-    Check(operation_name, group.device())
+    Check(trace_name, group.device())
         .that(options.max_spans > 0, "max_spans is {}, but must be positive", options.max_spans);
     state_->zero = agree_on_zero(group);
     state_->recorders.push_back(SpanRecorder::start(group.device(), options.max_spans));

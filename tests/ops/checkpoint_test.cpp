@@ -13,8 +13,8 @@
 namespace weft::test {
 namespace {
 
-constexpr std::int64_t width = 3;
-constexpr std::int64_t hidden = 12;
+constexpr std::int64_t model_width = 3;
+constexpr std::int64_t model_hidden = 12;
 
 // A model folder whose layer 1 has an MLP. Every rank makes the same one.
 struct Model {
@@ -33,15 +33,16 @@ struct Model {
     }
 
     void add_gpt2(const std::string& prefix) {
-        add(prefix + "c_fc.weight", {width, hidden});
-        add(prefix + "c_fc.bias", {hidden});
-        add(prefix + "c_proj.weight", {hidden, width});
-        add(prefix + "c_proj.bias", {width});
+        add(prefix + "c_fc.weight", {model_width, model_hidden});
+        add(prefix + "c_fc.bias", {model_hidden});
+        add(prefix + "c_proj.weight", {model_hidden, model_width});
+        add(prefix + "c_proj.bias", {model_width});
     }
 
     void add_llama(const std::string& prefix, bool bias = false) {
         for (const std::string module : {"gate", "up", "down"}) {
-            const Shape shape = module == "down" ? Shape{width, hidden} : Shape{hidden, width};
+            const Shape shape =
+                module == "down" ? Shape{model_width, model_hidden} : Shape{model_hidden, model_width};
             add(prefix + module + "_proj.weight", shape);
             if (bias) {
                 add(prefix + module + "_proj.bias", {shape[0]});
@@ -181,11 +182,11 @@ TEST_CASE("checkpoint: tensors that would load as wrong numbers are refused", "[
     model.add_llama("model.layers.1.mlp.");
     std::string cause;
     SECTION("integer weights") {
-        model.add("model.layers.1.mlp.down_proj.weight", {width, hidden}, DType::i8);
+        model.add("model.layers.1.mlp.down_proj.weight", {model_width, model_hidden}, DType::i8);
         cause = "quantised";
     }
     SECTION("a bias that the config denies") {
-        model.add("model.layers.1.mlp.up_proj.bias", {hidden});
+        model.add("model.layers.1.mlp.up_proj.bias", {model_hidden});
         cause = "up_proj.bias' has no place";
     }
     SECTION("a layer under two names") {
@@ -208,7 +209,7 @@ TEST_CASE("checkpoint: an MLP of another kind is refused and left as it was", "[
         options.down_bias = true;
     }
     SECTION("size") {
-        options.out_features = width + 1;
+        options.out_features = model_width + 1;
     }
     const ParallelMlp mlp(world(), options);
     const std::vector<float> before = to_vector<float>(mlp.parameter("up.weight").value, model.stream);
@@ -219,10 +220,10 @@ TEST_CASE("checkpoint: an MLP of another kind is refused and left as it was", "[
 
 TEST_CASE("checkpoint: any parameter loads by name", "[checkpoint]") {
     Model model;
-    model.add("o_proj", {width, hidden});
-    model.add("o_conv", {hidden, width});
+    model.add("o_proj", {model_width, model_hidden});
+    model.add("o_conv", {model_hidden, model_width});
     const Checkpoint checkpoint = model.open(R"({"model_type": "llama"})");
-    const RowParallelLinear layer(world(), {.in_features = hidden, .out_features = width});
+    const RowParallelLinear layer(world(), {.in_features = model_hidden, .out_features = model_width});
     const Parameter& weight = layer.parameter("weight");
 
     load_parameter(weight, checkpoint.tensors(), "o_proj", model.stream);

@@ -24,7 +24,7 @@ std::vector<EpilogueCase> combinations(const EpilogueCase& base, const std::vect
     return cases;
 }
 
-std::string to_string(const EpilogueCase& epilogue) {
+std::string describe(const EpilogueCase& epilogue) {
     std::string text = "linear";
     if (epilogue.kind != EpilogueKind::linear) {
         text = to_string(epilogue.activation);
@@ -113,7 +113,7 @@ std::vector<EpilogueCase> common_epilogues() {
 std::string to_string(const GemmCase& gemm_case) {
     return fmt::format("m {} n {} k {} {}, {}; a {}; b {}; d {}; others {}; vectors step {}{}{}",
                        gemm_case.size.m, gemm_case.size.n, gemm_case.size.k, to_string(gemm_case.dtype),
-                       to_string(gemm_case.epilogue), to_string(gemm_case.a), to_string(gemm_case.b),
+                       describe(gemm_case.epilogue), to_string(gemm_case.a), to_string(gemm_case.b),
                        to_string(gemm_case.d), to_string(gemm_case.others), gemm_case.vectors.step,
                        gemm_case.shifted.empty() ? "" : "; shifted: ", gemm_case.shifted);
 }

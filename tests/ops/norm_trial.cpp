@@ -13,7 +13,7 @@
 namespace weft::test {
 namespace {
 
-constexpr float epsilon = 0.01F;  // Large enough to show.
+constexpr float norm_epsilon = 0.01F;  // Large enough to show.
 constexpr std::int64_t layer_inputs = 8;
 
 Range own_part(std::int64_t total) {
@@ -51,7 +51,7 @@ NormTrial::NormTrial(const NormCase& norm_case, Stream& stream)
       own_(case_.sequence_parallel ? own_part(case_.rows) : Range{0, case_.rows}),
       norm_(world(), {.features = case_.columns,
                       .kind = case_.kind,
-                      .epsilon = epsilon,
+                      .epsilon = norm_epsilon,
                       .dtype = case_.dtype,
                       .bias = has_bias(),
                       .parameters = {.allocate = false}}) {
@@ -203,11 +203,11 @@ void NormTrial::check() const {
     // The rest is of the sum as it was rounded.
     const Matrix own_sum = download(sum(), stream_);
     const NormReference reference(case_.sequence_parallel ? gathered(own_sum, case_.rows) : own_sum,
-                                  values_.weight, case_.kind == NormKind::layer, epsilon);
+                                  values_.weight, case_.kind == NormKind::layer, norm_epsilon);
     CHECK(matches(normed(), (reference.normed() + values_.bias).rows(own_), once, stream_));
     const Tensor alone(normed().shape(), case_.dtype, stream_);
     norm_forward(world(), sum(),
-                 {case_.kind, epsilon, weight_, has_bias() ? TensorView(bias_) : TensorView()}, alone,
+                 {case_.kind, norm_epsilon, weight_, has_bias() ? TensorView(bias_) : TensorView()}, alone,
                  stream_);
     CHECK(matches(normed(), download(alone, stream_), exact, stream_));
     const Matrix through = reference.input_gradient(values_.d_normed);

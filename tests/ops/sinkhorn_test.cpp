@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include <fmt/format.h>
 
@@ -14,8 +13,6 @@
 
 namespace weft::test {
 namespace {
-
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 /// This rank's rows of y.
 Matrix balance(const Matrix& x, const SinkhornOptions& options, DType dtype = DType::f32,

@@ -29,7 +29,7 @@ void for_each_tile(const TileGrid& grid, const Visit& visit) {
     }
 }
 
-std::string to_string(const TileStorage& storage) {
+std::string describe(const TileStorage& storage) {
     return to_string(storage.layouts.front()) + (storage.layouts.size() > 1 ? " and others" : "") +
            (storage.adjacent ? ", adjacent" : "");
 }
@@ -91,7 +91,7 @@ std::string to_string(const TiledCase& tiled_case) {
                        fmt::join(tiled_case.n, " "), fmt::join(tiled_case.k, " "),
                        to_string(tiled_case.dtype), tiled_case.accumulate ? " +accumulate" : "",
                        tiled_case.f32_output ? " +f32_output" : "", tiled_case.integers ? " +integers" : "",
-                       to_string(tiled_case.a), to_string(tiled_case.b), to_string(tiled_case.c));
+                       describe(tiled_case.a), describe(tiled_case.b), describe(tiled_case.c));
 }
 
 TiledFixture::TiledFixture(const TiledCase& tiled_case, Stream& stream)

@@ -13,7 +13,7 @@
 namespace weft::test {
 namespace {
 
-const TileStorage column_major{{{.column_major = true}}};
+const TileStorage column_major_tiles{{{.column_major = true}}};
 const TileStorage adjacent{.adjacent = true};
 
 void check_tiled(const TiledCase& tiled_case, Stream& stream,
@@ -48,7 +48,7 @@ TEST_CASE("tiled matmul is exact on integers, for grids of random sizes", "[tile
             TiledCase one{.m = random_sizes(tiles, largest, ++seed),
                           .n = random_sizes(tiles, largest, ++seed),
                           .k = random_sizes(tiles, largest, ++seed),
-                          .a = column_major,
+                          .a = column_major_tiles,
                           .b = adjacent,
                           .integers = true};
             for (const DType dtype : gemm_types) {
@@ -83,7 +83,7 @@ TEST_CASE("tiled matmul takes empty tiles", "[tiled][small]") {
 TEST_CASE("tiled matmul takes strided and adjacent tiles", "[tiled][small]") {
     Stream stream = device().make_stream();
     const TileStorage storages[] = {
-        column_major,
+        column_major_tiles,
         adjacent,
         {.layouts = {{.column_major = true, .padding = 8}}, .adjacent = true},
         {{{.padding = 8}, {.padding = 16}, {}}},

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include <weft/copy.hpp>
 #include <weft/linear.hpp>
@@ -16,8 +15,6 @@
 
 namespace weft::test {
 namespace {
-
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 Range own(const Partition& parts) {
     return parts.range(world().rank());
@@ -77,7 +74,7 @@ Device spare_device() {
 }
 
 TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[vocabulary]") {
-    struct Case {
+    struct LossCase {
         int size;
         std::int64_t features;
         std::int64_t tokens;
@@ -87,7 +84,7 @@ TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[voc
         ForwardOptions options;
         Layout layout;
     };
-    const std::vector<Case> cases{
+    const std::vector<LossCase> cases{
         {101, 64, 401, DType::bf16, DType::bf16, DType::i64, {}, {}},
         {101, 19, 401, DType::f16, DType::f32, DType::i32, {.overlap = Overlap::ring}, {.padding = 3}},
         {2, 8, 2, DType::f32, DType::f32, DType::i32, {.overlap = Overlap::peer}, {}},
@@ -109,7 +106,7 @@ TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[voc
          {}},
         {5, 8, 0, DType::f32, DType::f32, DType::i64, {}, {}}};
     Stream stream = device().make_stream();
-    for (const Case& at : cases) {
+    for (const LossCase& at : cases) {
         CAPTURE(at.size, at.features, at.tokens, to_string(at.stored));
         const Partition vocabulary = uneven_rows(at.size);
         const Range tokens = at.options.sequence_parallel ? own(balanced(at.tokens)) : Range{0, at.tokens};

@@ -19,7 +19,6 @@ constexpr DType all_types[] = {DType::f32, DType::f16, DType::bf16, DType::f64,
                                DType::i8,  DType::u8,  DType::i32,  DType::i64};
 constexpr Layout layouts[] = {
     {}, {.padding = 8}, {.offset = 1}, {.column_major = true, .padding = 3}, {.step = 2}};
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 /// The value of a 16-bit pattern, from the definition of the format.
 double decode(unsigned bits, DType dtype) {

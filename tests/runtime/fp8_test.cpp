@@ -20,7 +20,6 @@
 namespace weft::test {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 TensorView retyped(const TensorView& view, DType dtype) {

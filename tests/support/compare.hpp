@@ -5,6 +5,7 @@
 #include <concepts>
 #include <cstdint>
 #include <iosfwd>
+#include <limits>
 #include <string>
 
 #include <weft/stream.hpp>
@@ -13,6 +14,8 @@
 #include "reference.hpp"
 
 namespace weft::test {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
 
 /// The outcome of a comparison. Use it as CHECK(matches(...)), which prints the reason for a failure.
 struct [[nodiscard]] Verdict {

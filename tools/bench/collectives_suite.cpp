@@ -50,9 +50,9 @@ std::string header(const Collective& collective) {
 }
 
 /// One collective at one size.
-class Trial {
+class CollectiveTrial {
 public:
-    Trial(const Collective& collective, std::int64_t bytes, const Session& session)
+    CollectiveTrial(const Collective& collective, std::int64_t bytes, const Session& session)
         : collective_(collective),
           session_(session),
           sweep_(session.settings.sweep),
@@ -195,7 +195,7 @@ std::vector<Entry> collective_entries(const Settings& settings) {
     for (const Collective& collective : select("--preset", settings.presets, collectives())) {
         for (std::int64_t bytes = least;; bytes *= sweep.factor) {
             entries.emplace_back([=](const Session& session) {
-                return Trial(collective, bytes, session).run(/*with_header=*/bytes == least);
+                return CollectiveTrial(collective, bytes, session).run(/*with_header=*/bytes == least);
             });
             if (bytes > most / sweep.factor) {
                 break;

@@ -70,8 +70,7 @@ stage_fetched() {
     install_packages clang-19
     say "FetchContent"
     local source=("-DWEFT_GIT_URL=file://$PWD" "-DWEFT_GIT_TAG=$(git rev-parse HEAD)")
-    consume fetched "${source[@]}" -DWEFT_CUDA=0 \
-        -DCMAKE_CXX_COMPILER=clang++-19 -DWEFT_PRECOMPILE_HEADERS=ON # The quickest way to build it.
+    consume fetched "${source[@]}" -DWEFT_CUDA=0 -DCMAKE_CXX_COMPILER=clang++-19
     ! grep -q '^CMAKE_CUDA_COMPILER:' "$scratch/fetched/CMakeCache.txt" || die "WEFT_CUDA=0 did not mean OFF"
 
     cache_matches '^CMAKE_CUDA_COMPILER:' || return 0

@@ -142,7 +142,7 @@ def preprocessor_and_warning_flags(build_dir: Path) -> tuple[list[str], list[str
     """Those of all C++ targets together, which also serve the sources that this build leaves out."""
     flags: dict[str, None] = {}
     for entry in json.loads((build_dir / "compile_commands.json").read_text()):
-        if entry["file"].endswith(".cpp"):
+        if not entry["file"].endswith(".cu"):
             flags |= dict.fromkeys(shlex.split(entry["command"].replace(" -isystem ", " -isystem")))
     return (
         [flag for flag in flags if flag.startswith(("-I", "-isystem", "-D"))],

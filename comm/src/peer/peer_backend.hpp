@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include <weft/stream.hpp>
 
@@ -64,8 +65,10 @@ public:
 };
 
 /// What timeouts and errors of peer memory are called.
+constexpr std::string_view peer_operation_name = "peer memory";
+
 inline Operation peer_operation(const std::shared_ptr<const Roster>& roster) {
-    return {roster, "peer memory"};
+    return {roster, peer_operation_name};
 }
 
 /// For the device of the roster's job.

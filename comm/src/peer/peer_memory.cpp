@@ -11,10 +11,8 @@
 namespace weft::detail {
 namespace {
 
-constexpr std::string_view operation_name = "peer memory";
-
 void check_not_capturing(const Stream& stream) {
-    Check(operation_name, stream.device())
+    Check(peer_operation_name, stream.device())
         .that(!stream.backend().is_capturing(),
               "staging cannot be made or grown while a graph is captured; run the step once beforehand, or "
               "call reserve_overlap");
@@ -34,7 +32,7 @@ std::string why_not_one_machine(const Roster& roster) {
 
 std::shared_ptr<PeerMemory> PeerMemory::of(const Group& group, Stream& stream) {
     // A call that queues nothing, for its checks.
-    GroupState::Call(group.state(), operation_name, stream).finish().wait(stream);
+    GroupState::Call(group.state(), peer_operation_name, stream).finish().wait(stream);
     if (std::shared_ptr<PeerMemory> memory = group.state().peer_memory()) {
         return memory;
     }
@@ -127,7 +125,7 @@ void PeerMemory::connect(GroupState& group) {
     has_slow_links_ = std::ranges::any_of(
         controls_.parts, [&](const Bytes& part) { return backend_->is_across_pcie(part.get()); });
     if (!absent_) {
-        const std::vector<int> opinions = group.gather_values(operation_name, has_slow_links_ ? 1 : 0);
+        const std::vector<int> opinions = group.gather_values(peer_operation_name, has_slow_links_ ? 1 : 0);
         has_slow_links_ = std::ranges::max(opinions) != 0;
     }
 }
@@ -177,7 +175,7 @@ void PeerMemory::grow(const Group& group, Channel& channel, std::int64_t bytes, 
     if (bytes <= channel.region.bytes) {
         return;
     }
-    const Check check(operation_name, lane_.device());
+    const Check check(peer_operation_name, lane_.device());
     check.that<OutOfMemory>(bytes < channel.refused_bytes, "{}", channel.refusal);
     check_not_capturing(stream);
     follow_on_lane(channel);
@@ -217,7 +215,7 @@ void PeerMemory::grow(const Group& group, Kind kind, int index, std::int64_t sha
 void PeerMemory::reserve(const Group& group, Kind kind, int count, std::int64_t bytes, const Stream& stream) {
     const std::lock_guard lock(mutex_);
     for (int index = 0; index < count; ++index) {
-        Check(operation_name, lane_.device())
+        Check(peer_operation_name, lane_.device())
             .that(!channel(kind, index).is_open, "staging cannot be reserved while a pipeline is unfinished");
         grow(group, kind, index, bytes, stream);
     }
@@ -225,7 +223,7 @@ void PeerMemory::reserve(const Group& group, Kind kind, int count, std::int64_t 
 
 void PeerMemory::reserve_small(const Group& group, const Stream& stream) {
     const std::lock_guard lock(mutex_);
-    Check(operation_name, lane_.device()).that(!absent_, "a synthetic group has no small all-reduce");
+    Check(peer_operation_name, lane_.device()).that(!absent_, "a synthetic group has no small all-reduce");
     grow(group, small_, 2 * small_inbox_bytes, stream);
 }
 
@@ -249,7 +247,7 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
         return;
     }
     const std::int64_t bytes = term.size(0) * padded_row_bytes(term.size(1), term.dtype());
-    Check(operation_name, stream.device())
+    Check(peer_operation_name, stream.device())
         .that(bytes <= small_reduce_bytes, "{} is too large for the small all-reduce", term);
     // On a shared GPU the blocks that wait must leave whole groups of SMs to the GEMM of a rank that is late.
     const int blocks = std::clamp(2 * most_reduce_blocks / ranks_per_gpu_, 1, most_reduce_blocks);

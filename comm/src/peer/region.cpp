@@ -9,8 +9,6 @@
 namespace weft::detail {
 namespace {
 
-constexpr std::string_view operation_name = "peer memory";
-
 TensorView as_bytes(const void* data, std::size_t bytes, Location location) {
     return {data, DType::u8, {static_cast<std::int64_t>(bytes)}, location};
 }
@@ -28,7 +26,7 @@ void attempt_together(GroupState& group, const std::function<void()>& attempt) {
     } catch (const Error& error) {
         std::string_view(error.what()).copy(fault.data(), fault.size() - 1);
     }
-    const auto faults = group.gather_values(operation_name, fault);
+    const auto faults = group.gather_values(peer_operation_name, fault);
     for (std::size_t rank = 0; rank < faults.size(); ++rank) {
         if (faults[rank][0] != 0) {
             throw OutOfMemory(fmt::format("rank {} met this: {}", rank, faults[rank].data()));
@@ -53,9 +51,9 @@ Region make_region(GroupState& group, PeerBackend& backend, std::int64_t bytes) 
     const Roster& roster = *group.roster();
     SharedBytes own;
     attempt_together(group, [&] { own = backend.allocate(bytes); });
-    const auto offers = group.gather_values(operation_name, Offered{own.handle, bytes});
+    const auto offers = group.gather_values(peer_operation_name, Offered{own.handle, bytes});
     for (int rank = 0; rank < roster.size(); ++rank) {
-        Check(operation_name, group.device())
+        Check(peer_operation_name, group.device())
             .that(offers[rank].bytes == offers[0].bytes,
                   "rank 0 needs {} bytes and rank {} needs {}, so their shapes or their calls differ",
                   offers[0].bytes, rank, offers[rank].bytes);

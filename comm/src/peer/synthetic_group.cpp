@@ -13,7 +13,7 @@
 namespace weft::detail {
 namespace {
 
-constexpr std::string_view operation_name = "synthetic group";
+constexpr std::string_view synthetic_name = "synthetic group";
 
 /// Moves the bytes that a ring would, one neighbour further at each step.
 class SyntheticTransport final : public Transport {
@@ -32,7 +32,7 @@ public:
 
     void reduce_scatter(const TensorView& whole, const TensorView& part, const Partition& rows, ReduceOp op,
                         Stream& stream, const Operation& /*operation*/) override {
-        Check(operation_name).that(op == ReduceOp::sum, "it can only sum");
+        Check(synthetic_name).that(op == ReduceOp::sum, "it can only sum");
         const Shape flat{1, part.element_count()};
         const Tensor inbox({size_, part.element_count()}, part.dtype(), stream);
         std::vector<TensorView> terms(size_, whole.rows(rows.range(rank_)).reshaped(flat));
@@ -58,7 +58,7 @@ public:
 
     void all_reduce(const TensorView& input, const TensorView& output, ReduceOp op, Stream& stream,
                     const Operation& /*operation*/) override {
-        Check(operation_name).that(op == ReduceOp::sum, "it can only sum");
+        Check(synthetic_name).that(op == ReduceOp::sum, "it can only sum");
         const Tensor inbox({input.element_count() / size_}, input.dtype(), stream);
         const TensorView piece = input.reshaped({input.element_count()}).rows({0, inbox.element_count()});
         for (int hop = 0; hop < 2 * (size_ - 1); ++hop) {
@@ -75,7 +75,7 @@ public:
 
 private:
     [[noreturn]] static void refuse(const Operation& operation) {
-        Check(operation_name).fail("it has no {}", operation.name);
+        Check(synthetic_name).fail("it has no {}", operation.name);
     }
 
     int neighbour(int distance) const { return (rank_ + distance + size_) % size_; }
@@ -86,7 +86,7 @@ private:
 };
 
 Group make_group(const Device& device, const SyntheticOptions& options) {
-    const Check check(operation_name, device);
+    const Check check(synthetic_name, device);
     check.that(options.size >= 2 && options.size <= most_peers, "the size is {}, but must be from 2 to {}",
                options.size, most_peers);
     check.that(options.rank >= 0 && options.rank < options.size, "there is no rank {} among {}", options.rank,
