@@ -7,6 +7,7 @@
 
 #include "comm/fixtures.hpp"
 #include "group_state.hpp"
+#include "support/hold_up.hpp"
 #include "watchdog.hpp"
 
 namespace weft::test {
@@ -151,7 +152,7 @@ TEST_CASE("An exception that is caught leaves a call that all ranks made to fini
     const Tensor tensor = tensor_of({1}, DType::f32, stream);
     try {
         Stream inner = device().make_stream();
-        inner.enqueue([] { std::this_thread::sleep_for(50ms); });
+        hold_up(inner, 50ms);
         world().all_reduce(tensor, tensor, inner);
         throw std::domain_error("caught below");
     } catch (const std::domain_error&) {

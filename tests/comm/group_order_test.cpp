@@ -1,12 +1,12 @@
 // How calls on different groups are ordered. Only NCCL needs that, so on the CPU these tests turn it on.
 
 #include <future>
-#include <thread>
 
 #include <weft/fill.hpp>
 
 #include "comm/fixtures.hpp"
 #include "group_state.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -36,7 +36,7 @@ struct TwoGroups {
 TEST_CASE("A thread's calls on different groups run in the order that it makes them", "[comm][order]") {
     WEFT_SKIP_UNLESS(world().size() > 1 && (!on_gpu() || world().size() == 2), "needs two ranks");
     TwoGroups two(device().kind());
-    two.first_stream.enqueue([] { std::this_thread::sleep_for(50ms); });
+    hold_up(two.first_stream, 50ms);
     fill(two.value, 2, two.first_stream);
     const Pending late = two.first.all_reduce_async(two.value, two.value, two.first_stream);
     two.second.all_reduce(two.value, two.value, two.second_stream);

@@ -1,10 +1,9 @@
 // When calls start and finish, relative to streams and to each other.
 
-#include <thread>
-
 #include <weft/fill.hpp>
 
 #include "comm/fixtures.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -12,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 void delay(Stream& stream) {
-    stream.enqueue([] { std::this_thread::sleep_for(30ms); });
+    hold_up(stream, 30ms);
 }
 
 /// Rank 0 comes late with its ones, so a consumer that does not wait sees something else than the sum.

@@ -1,12 +1,12 @@
 // The region operators: what forward gives, and that backward is its adjoint.
 
 #include <numeric>
-#include <thread>
 
 #include <weft/fill.hpp>
 #include <weft/regions.hpp>
 
 #include "comm/settings.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -86,7 +86,7 @@ TEST_CASE("A region step that needs no other rank still orders other streams", "
     Stream other = device().make_stream();
     const Tensor x = tensor_of({0}, DType::f32, stream);
     const Tensor y = tensor_of({0}, DType::f32, stream);
-    stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); });
+    hold_up(stream, std::chrono::milliseconds(30));
     fill(x, 3, stream);
     Pending pending = region_forward_async(world(), Region::copy, x, y, stream);
     pending.wait(other);

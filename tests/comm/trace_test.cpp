@@ -1,13 +1,13 @@
-#include <thread>
 
 #include "comm/fixtures.hpp"
+#include "support/hold_up.hpp"
 #include "support/trace_file.hpp"
 
 namespace weft::test {
 namespace {
 
 void pause(Stream& stream, int milliseconds) {
-    stream.enqueue([=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+    hold_up(stream, std::chrono::milliseconds(milliseconds));
 }
 
 TEST_CASE("A trace has the device's times, not the host's", "[trace]") {

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <stdexcept>
-#include <thread>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>
@@ -11,6 +10,7 @@
 #include "ops/domino_trial.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -150,7 +150,7 @@ TEST_CASE("two stacks are in flight at once, and backward takes another stream",
     StackTrial second({.batch = 4}, stream);
     Saved saved = first.domino->forward(first.x, first.y, stream);
     other.wait(stream.record());
-    other.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+    hold_up(other, std::chrono::milliseconds(20));
     first.domino->backward(std::move(saved), first.dy, first.dx, other);
     second.step();  // It would take over the saved activations if those had been freed on forward's stream.
     stream.wait(other.record());

@@ -1,7 +1,6 @@
 // Layers over several calls, streams and groups, and the memory that they hold between calls.
 
 #include <chrono>
-#include <thread>
 
 #include <weft/copy.hpp>
 #include <weft/fill.hpp>
@@ -9,6 +8,7 @@
 #include "ops/layer_trial.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 using enum LayerType;
 
 void delay(Stream& stream) {
-    stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+    hold_up(stream, std::chrono::milliseconds(20));
 }
 
 std::int64_t memory_in_use(Stream& stream) {

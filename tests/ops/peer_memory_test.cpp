@@ -1,6 +1,5 @@
 // When peer memory is chosen, how much of it there is, and how it fails.
 
-#include <weft/copy.hpp>
 #include <weft/fill.hpp>
 
 #include "comm/fixtures.hpp"
@@ -154,7 +153,7 @@ TEST_CASE("all ranks share the all-reduce of a batch of one", "[peer]") {
     compute_and_all_reduce(world(), produce, {y}, stream, {.overlap = Overlap::peer});
     CHECK(most_rows == Partition::balanced(2400, world().size()).largest_size());
     CHECK(memory->staging_bytes() <= 2 * y.bytes());
-    CHECK(to_vector<float>(y, stream) == std::vector(y.element_count(), static_cast<float>(world().size())));
+    CHECK(read(y, stream) == Values(y.element_count(), world().size()));
 }
 
 TEST_CASE("reserved staging serves every smaller step", "[peer]") {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
-#include <thread>
 #include <utility>
 
 #include <weft/copy.hpp>
@@ -24,10 +22,6 @@ inline void need_peers() {
 
 inline Range rows_held(std::int64_t total) {
     return share_of(total, world().rank(), world().size());
-}
-
-inline void hold_up(Stream& stream, std::chrono::microseconds time) {
-    stream.enqueue([time] { std::this_thread::sleep_for(time); });
 }
 
 /// A callback that copies its rows out of `term`.

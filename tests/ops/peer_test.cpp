@@ -9,6 +9,7 @@
 #include "ops/layer_trial.hpp"
 #include "ops/peer_support.hpp"
 #include "sum.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {

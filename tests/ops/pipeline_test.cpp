@@ -10,6 +10,7 @@
 #include "ops/peer_support.hpp"
 #include "support/catch.hpp"
 #include "support/environment.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {

@@ -80,7 +80,7 @@ TEST_CASE("find_scale sees every element, and forgets the last scale", "[fp8]") 
         INFO("element " << place);
         const TensorView element = x.rows({place, place + 1});
         fill(x, 1, stream);
-        fill(element, std::numeric_limits<double>::infinity(), stream);
+        fill(element, infinity, stream);
         CHECK(std::isinf(scale_of(x)));
         fill(element, std::numeric_limits<double>::quiet_NaN(), stream);
         CHECK(std::isnan(scale_of(x)));

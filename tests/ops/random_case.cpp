@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ops/peer_support.hpp"
+#include "support/hold_up.hpp"
 #include "support/unsteady_stream.hpp"
 
 namespace weft::test {

@@ -1,7 +1,6 @@
 // The vocabulary layers on random shapes, splits, strides, types and options, under random delays.
 
 #include <algorithm>
-#include <limits>
 
 #include <weft/vocabulary.hpp>
 
@@ -128,7 +127,7 @@ TEST_CASE("random cross-entropies match the reference under random delays", "[pr
             // Often all of a rank's ids are ruled out.
             for (std::int64_t id = 0;
                  id < counted(0, token) && options.label_smoothing == 0 && token % 3 == 0; ++id) {
-                all_logits(token, id) = -std::numeric_limits<double>::infinity();
+                all_logits(token, id) = -infinity;
             }
         }
         const LossWeights d_losses(random, text);

@@ -74,7 +74,7 @@ Device spare_device() {
 }
 
 TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[vocabulary]") {
-    struct LossCase {
+    struct EmbeddingCase {
         int size;
         std::int64_t features;
         std::int64_t tokens;
@@ -84,7 +84,7 @@ TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[voc
         ForwardOptions options;
         Layout layout;
     };
-    const std::vector<LossCase> cases{
+    const std::vector<EmbeddingCase> cases{
         {101, 64, 401, DType::bf16, DType::bf16, DType::i64, {}, {}},
         {101, 19, 401, DType::f16, DType::f32, DType::i32, {.overlap = Overlap::ring}, {.padding = 3}},
         {2, 8, 2, DType::f32, DType::f32, DType::i32, {.overlap = Overlap::peer}, {}},
@@ -106,7 +106,7 @@ TEST_CASE("An embedding gives its table's rows, and sums their gradients", "[voc
          {}},
         {5, 8, 0, DType::f32, DType::f32, DType::i64, {}, {}}};
     Stream stream = device().make_stream();
-    for (const LossCase& at : cases) {
+    for (const EmbeddingCase& at : cases) {
         CAPTURE(at.size, at.features, at.tokens, to_string(at.stored));
         const Partition vocabulary = uneven_rows(at.size);
         const Range tokens = at.options.sequence_parallel ? own(balanced(at.tokens)) : Range{0, at.tokens};

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstdint>
 #include <stdexcept>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -15,6 +14,7 @@
 #include "support/catch.hpp"
 #include "support/compare.hpp"
 #include "support/environment.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -26,7 +26,7 @@ Device fresh_device() {
 
 /// Holds the stream for long enough that work which fails to wait for it runs first.
 void delay(Stream& stream) {
-    stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+    hold_up(stream, std::chrono::milliseconds(20));
 }
 
 Verdict holds(const TensorView& vector, double value, Stream& stream) {

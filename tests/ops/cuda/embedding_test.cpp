@@ -10,6 +10,7 @@
 #include "comm/fixtures.hpp"
 #include "ops/layer_trial.hpp"
 #include "support/cuda/graph.hpp"
+#include "support/hold_up.hpp"
 #include "support/ledger.hpp"
 #include "support/trace_file.hpp"
 
@@ -53,7 +54,7 @@ TEST_CASE("A borrowed stream orders Weft's work with its owner's, and stays aliv
         Stream stream = borrow_stream(device(), handle);
         CHECK(cuda_handle(stream) == handle);
         const Tensor bytes({4}, DType::u8, stream);
-        stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(20)); });
+        hold_up(stream, std::chrono::milliseconds(20));
         fill(bytes, 1, stream);
         REQUIRE(cudaMemsetAsync(bytes.data(), 7, 2, handle) == cudaSuccess);
         CHECK(read(bytes, stream) == Values{7, 7, 1, 1});

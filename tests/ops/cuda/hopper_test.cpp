@@ -4,7 +4,6 @@
 #include "support/cuda/hopper.hpp"
 
 #include <chrono>
-#include <thread>
 
 #include <weft/gemm.hpp>
 
@@ -12,6 +11,7 @@
 #include "ops/gemm_case.hpp"
 #include "ops/tiled_case.hpp"
 #include "support/catch.hpp"
+#include "support/hold_up.hpp"
 #include "support/turns.hpp"
 
 namespace weft::test {
@@ -35,7 +35,7 @@ constexpr Operands all_operands[] = {forward, dx, dw, {by_columns, by_columns}};
 
 /// Holds the stream while launches queue, so that each is ready before the last one ends.
 void hold_briefly(Stream& stream) {
-    stream.enqueue([] { std::this_thread::sleep_for(std::chrono::milliseconds(3)); });
+    hold_up(stream, std::chrono::milliseconds(3));
 }
 
 GemmCase make_case(GemmSize size, const EpilogueCase& epilogue, const Operands& operands,

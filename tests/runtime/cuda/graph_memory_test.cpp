@@ -7,6 +7,7 @@
 
 #include "support/cuda/graph.hpp"
 #include "support/environment.hpp"
+#include "support/hold_up.hpp"
 
 namespace weft::test {
 namespace {
@@ -69,7 +70,7 @@ TEST_CASE("a tensor dropped during a capture outlasts the work queued before it"
     const Tensor output({count}, DType::f32, stream);
     fill(constant, 3, stream);
     stream.synchronize();
-    stream.enqueue([] { std::this_thread::sleep_for(200ms); });
+    hold_up(stream, 200ms);
     copy(constant, output, stream);
     {
         const Graph never_replayed(stream, [&] {
