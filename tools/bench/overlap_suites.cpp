@@ -205,8 +205,8 @@ std::vector<Entry> overlap_entries(const Settings& settings) {
     std::vector<Entry> entries;
     for (const Preset& preset : chosen) {
         for (const std::int64_t tokens : preset.tokens) {
-            Ranks::are_synthetic(settings, tokens,
-                                 /*never_alone=*/true);  // Refuses a list before its first table.
+            // For its checks, which refuse a list before its first table.
+            Ranks::are_synthetic(settings, tokens, /*never_alone=*/true);
             entries.emplace_back(
                 [=](const Session& session) { return Trial(Kind, preset, tokens, session).run(); });
         }

@@ -64,8 +64,7 @@ public:
           watchdog_(job_) {
         const CurrentGpu current(device_);
         check(load_peer_kernels(), "loading kernels");
-        check(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, device_.location().index),
-              "cudaDeviceGetAttribute");
+        sm_count_ = gpu_attribute(cudaDevAttrMultiProcessorCount, device_);
         watchdog_.watch(alarm_);
     }
 

@@ -18,8 +18,7 @@ namespace detail {
 
 namespace {
 
-/// The watchdog's thread queries and drops events. Unless their GPU is current, that starts a context on GPU
-/// 0.
+/// Any thread may query or drop an event. Unless its GPU is current, that starts a context on GPU 0.
 class CudaEvent final : public EventBackend {
 public:
     CudaEvent(const Device& device, bool timed) : EventBackend(device.location(), timed), device_(device) {
