@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE...]
 Stages (all by default):
   tests      weft-tests at each world size, under MPS where ranks share a GPU, and its two long tests
-  turns      the layers over peer memory without MPS, so that ranks that share a GPU take turns
+  turns      the layers over peer memory, and in a graph, without MPS, so that ranks that share a GPU take turns
   programs   the tests that need a process of their own
   tools      the quick end-to-end tests of the tools
   llama      the example against transformers, on a generated model; needs transformers
@@ -53,6 +53,9 @@ stage_turns() {
     for ranks in "${world_sizes[@]}"; do
         ((ranks == 1)) || attempt "peer memory on $ranks ranks" launch "$ranks" 1800 "$bin/weft-tests" --device cuda \
             --cases peer -# "[#layer_options_test],[#layer_order_test],[#layer_parameters_test],[layers][worked],[layers][peer]"
+        # Alone in a process, its first ring makes NCCL's host callbacks lag just as its first graph is reclaimed.
+        ((ranks == 1)) || attempt "eager calls after a graph on $ranks ranks" launch "$ranks" 300 \
+            "$bin/weft-tests" --device cuda --timeout 30 "a captured step replays on new inputs"
     done
 }
 

@@ -53,6 +53,16 @@ void wait_for(ncclComm_t communicator, const Deadline& deadline) {
     });
 }
 
+void run_as_group(const Communicator::Calls& calls, ncclComm_t communicator, cudaStream_t stream,
+                  const Deadline& deadline) {
+    check_nccl(ncclGroupStart(), deadline.operation());
+    const ncclResult_t called = calls(communicator, stream);
+    const ncclResult_t ended = ncclGroupEnd();  // Even after an error, or this thread's group stays open.
+    check_nccl(called, deadline.operation());
+    check_nccl(ended, deadline.operation());
+    wait_for(communicator, deadline);
+}
+
 ncclConfig_t non_blocking_config() {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -141,18 +151,48 @@ void Communicator::launch(const Operation& operation, Stream& stream, const Call
         cudaStream_t handle = cuda_handle(stream);
         const bool is_captured = stream.backend().is_capturing();
         if (is_captured) {
+            was_captured_ = true;
             replays_.mark_start(operation, handle);
-        }
-        check_nccl(ncclGroupStart(), operation);
-        const ncclResult_t called = calls(handle_, handle);
-        const ncclResult_t ended = ncclGroupEnd();  // Even after an error, or this thread's group stays open.
-        check_nccl(called, operation);
-        check_nccl(ended, operation);
-        wait_for(handle_, deadline);
-        if (is_captured) {
+            run_as_group(calls, handle_, handle, deadline);
             replays_.mark_end(handle);
+            return;
         }
+        if (was_captured_ && !lasting_graph_ && !is_borrowed_ && roster_->size() > 1) {
+            make_lasting_graph(deadline);
+        }
+        run_as_group(calls, handle_, handle, deadline);
     });
+}
+
+// While a graph holds one of a communicator's calls, NCCL hands eager calls to its network thread through
+// host callbacks, in order with the replays. Once it notices that the last such graph is gone, it hands them
+// over directly, even ahead of callbacks that have yet to run. The transfers then pair up wrongly, and hang
+// (seen in NCCL 2.28). So one graph stays. It is never launched, and a message to oneself involves no other
+// rank.
+void Communicator::make_lasting_graph(const Deadline& deadline) {
+    const Device& device = roster_->job->device();
+    const OutsideCapture outside;
+    const Stream stream = device.make_stream();
+    const auto message_to_self = [&](ncclComm_t comm, cudaStream_t handle) {
+        std::byte* const bytes = replays_.mapped_bytes();
+        const ncclResult_t sent = ncclSend(bytes, 1, ncclUint8, roster_->rank, comm, handle);
+        return sent != ncclSuccess ? sent : ncclRecv(bytes + 1, 1, ncclUint8, roster_->rank, comm, handle);
+    };
+    const auto end_capture = [&] {
+        cudaGraph_t graph = nullptr;
+        const cudaError_t status = cudaStreamEndCapture(cuda_handle(stream), &graph);
+        lasting_graph_.reset(graph);
+        return status;
+    };
+    check_cuda(cudaStreamBeginCapture(cuda_handle(stream), cudaStreamCaptureModeRelaxed),
+               "cudaStreamBeginCapture", device);
+    try {
+        run_as_group(message_to_self, handle_, cuda_handle(stream), deadline);
+    } catch (...) {
+        end_capture();
+        throw;
+    }
+    check_cuda(end_capture(), "cudaStreamEndCapture", device);
 }
 
 void Communicator::inspect() {
@@ -203,9 +243,13 @@ void Communicator::start_teardown(bool abort) noexcept {
     const Job& job = *roster_->job;
     try {
         teardown_ = run_detached([communicator = std::exchange(handle_, nullptr), word = replays_.take_word(),
-                                  abort, gpu = job.device().location().index, timeout = job.timeout()] {
+                                  graph = lasting_graph_.release(), abort,
+                                  gpu = job.device().location().index, timeout = job.timeout()] {
             const CurrentGpu current(gpu);
             const OutsideCapture outside;
+            if (graph != nullptr) {
+                cudaGraphDestroy(graph);  // NCCL waits for it.
+            }
             if (!abort && finalize(communicator, timeout)) {
                 ncclCommDestroy(communicator);
             } else {

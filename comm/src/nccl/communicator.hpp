@@ -48,6 +48,8 @@ private:
     /// Runs `action` with the mutex held and the GPU current.
     template <class Action>
     void guarded(const Action& action);
+    /// Works around a fault of NCCL's. Needs the mutex.
+    void make_lasting_graph(const Deadline& deadline);
     /// Hands the communicator to a thread of its own, because both ways of ending it can block. Needs the
     /// mutex.
     void start_teardown(bool abort) noexcept;
@@ -58,6 +60,8 @@ private:
     std::mutex mutex_;
     ncclComm_t handle_ = nullptr;
     bool is_borrowed_ = false;
+    bool was_captured_ = false;
+    std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> lasting_graph_{nullptr, cudaGraphDestroy};
     std::future<void> teardown_;
 };
 

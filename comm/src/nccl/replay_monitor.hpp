@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,8 @@ public:
 
     /// Whether a graph that holds one of these operations still exists.
     bool has_graphs() const { return graph_token_.use_count() > 1; }
+    /// The word's address, for calls that need one that the GPU can reach, and are never run.
+    std::byte* mapped_bytes() const { return reinterpret_cast<std::byte*>(word_); }
     /// For cudaFreeHost once no graph is left. That call waits for the whole GPU, so no destructor makes it.
     void* take_word();
 
