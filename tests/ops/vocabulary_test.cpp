@@ -301,6 +301,13 @@ TEST_CASE("An id outside the vocabulary fails the device, and is named", "[vocab
         CHECK_THROWS_NAMING(stream.synchronize(), Error, "embedding", "token 2 has the id 1099511627776",
                             "vocabulary of 6");
     }
+    SECTION("by an embedding's backward, which was given other ids") {
+        const Tensor ids = tensor_of({0, 5, 1, 1, 4, 2}, DType::i64, stream);
+        const Tensor changed = tensor_of({0, 5, 1, 1, 7, 2}, DType::i64, stream);
+        embedding_backward(embedding_forward(alone, vocabulary, ids, table, output, stream), vocabulary,
+                           output, table, stream, {.x = changed});
+        CHECK_THROWS_NAMING(stream.synchronize(), Error, "embedding", "token 4 has the id 7");
+    }
     SECTION("by cross-entropy, to one who only asks for the status") {
         const Tensor targets = tensor_of({0, -100, 5, 6, -1, 2}, DType::i32, stream);
         cross_entropy_forward(alone, vocabulary, table, targets, output.reshaped({36}).rows({0, 6}), stream);

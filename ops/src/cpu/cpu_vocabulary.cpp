@@ -30,6 +30,7 @@ void host_look_up(const TokenIds& ids, std::int64_t first_token, const TensorVie
 void host_add_by_id(const TokenIds& ids, const TensorView& dy, const TensorView& gradient) {
     std::map<std::int64_t, std::vector<std::int64_t>> tokens_by_place;
     for (std::int64_t token = 0; token < dy.size(0); ++token) {
+        ids.report_if_bad(token);
         if (const std::int64_t place = ids.place_of(token); place >= 0) {
             tokens_by_place[place].push_back(token);
         }

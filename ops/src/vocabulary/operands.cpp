@@ -13,15 +13,15 @@ IdFault& id_fault_of(const Stream& stream) {
     DeferredChecks& deferred = DeferredChecks::of(device);
     return device.backend().attachment<IdFault>([&] {
         std::shared_ptr<IdFault> fault = kernels.prepare(device);
-        deferred.add([fault, embedding = Check("embedding forward", device),
-                      loss = Check("cross-entropy forward", device)] {
-            if (fault->is_raised()) {
-                (fault->is_target ? loss : embedding)
-                    .fail<Error>("token {} has the {} {}, which is outside the vocabulary of {}",
-                                 fault->token, fault->is_target ? "target" : "id", fault->id,
-                                 fault->vocabulary_size);
-            }
-        });
+        deferred.add(
+            [fault, embedding = Check("embedding", device), loss = Check("cross-entropy forward", device)] {
+                if (fault->is_raised()) {
+                    (fault->is_target ? loss : embedding)
+                        .fail<Error>("token {} has the {} {}, which is outside the vocabulary of {}",
+                                     fault->token, fault->is_target ? "target" : "id", fault->id,
+                                     fault->vocabulary_size);
+                }
+            });
         return fault;
     });
 }

@@ -39,6 +39,7 @@ __global__ void look_up_kernel(TokenIds ids, std::int64_t first_token, MatrixRef
 __global__ void token_keys_kernel(TokenIds ids, std::int64_t tokens, std::int32_t elsewhere,
                                   std::int32_t* keys) {
     for_each_item(tokens, [&](std::int64_t token) {
+        ids.report_if_bad(token);
         const std::int64_t place = ids.place_of(token);
         keys[token] = place < 0 ? elsewhere : static_cast<std::int32_t>(place);
     });
