@@ -86,6 +86,17 @@ TEST_CASE("relu has slope 0 at 0", "[gemm]") {
     }
 }
 
+TEST_CASE("no activation hides a NaN", "[gemm]") {
+    Stream stream = device().make_stream();
+    const Matrix z(side, side, std::nan(""));
+    for (const Activation activation : gemm_activations) {
+        for (const GemmPolicy& policy : every_path()) {
+            INFO(to_string(activation) << ", " << to_string(policy));
+            CHECK(std::isnan(evaluate(activation, z, DType::bf16, policy, stream).value(0, 0)));
+        }
+    }
+}
+
 TEST_CASE("activations and their slopes hold far from 0", "[gemm]") {
     Stream stream = device().make_stream();
     for (const DType dtype : gemm_types) {
