@@ -10,6 +10,9 @@
 
 namespace weft::detail {
 
+/// The unit in which warps share out a row.
+constexpr int chunk_columns = 256;
+
 /// normed = (x - mean) / sqrt(mean((x - mean)^2) + epsilon) * weight + bias, along each row of x.
 struct NormRef {
     WEFT_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(weight); }
@@ -24,9 +27,9 @@ struct NormRef {
 /// x = some terms in order, then the bias, then the residual, in fp32 and rounded once; and its norm. The
 /// biases and the weight may be f32, and all else has one type. An output may be the same view as any matrix.
 struct NormedSum {
-    MatrixRef bias;      ///< Optional.
-    MatrixRef residual;  ///< Optional.
-    MatrixRef total;     ///< Optional. Gets x.
+    MatrixRef bias{};      ///< Optional.
+    MatrixRef residual{};  ///< Optional.
+    MatrixRef total{};     ///< Optional. Gets x.
     NormRef norm;
     std::int64_t rows = 0;
     std::int64_t columns = 0;
@@ -35,7 +38,11 @@ struct NormedSum {
 /// What norms one row.
 struct RowStatistics {
     WEFT_HOST_DEVICE void set_scale(float mean_square, float epsilon) {
+#ifdef __CUDA_ARCH__
+        scale = rsqrtf(mean_square + epsilon);  // Within 2 units in the last place.
+#else
         scale = 1 / sqrtf(mean_square + epsilon);
+#endif
     }
 
     WEFT_HOST_DEVICE float standardized(float x) const { return (x - mean) * scale; }

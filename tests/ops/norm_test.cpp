@@ -114,13 +114,16 @@ TEST_CASE("an all-reduce over peer memory norms in one shot, in two, and beyond"
     // From three ranks on, these take two shots, with parts that end within a row.
     check_size({.source = terms, .rows = 47, .columns = 8192, .in_place = true});
     check_size({.source = NormSource::row, .rows = 179, .columns = 1029, .dtype = DType::f32, .kind = layer});
-    // Too large for one kernel.
-    check_size({.source = terms, .rows = 65, .columns = 4096, .dtype = DType::f32, .layout = {.padding = 8}});
+    check_size({.source = terms, .rows = 31, .columns = 16648, .kind = layer, .f32_parameters = true});
+    // The most chunks that one kernel takes, and more.
+    check_size({.source = terms, .rows = 8192, .columns = 8, .kind = layer, .in_place = true});
+    check_size(
+        {.source = terms, .rows = 2049, .columns = 264, .dtype = DType::f32, .layout = {.padding = 8}});
 }
 
 TEST_CASE("a norm follows a peer reduction that is one launch", "[norm][fused][peer][gpu]") {
     check_norm({.source = NormSource::row,
-                .rows = 843,
+                .rows = 2745,
                 .columns = 648,
                 .kind = NormKind::layer,
                 .sequence_parallel = GENERATE(true, false),

@@ -23,7 +23,7 @@ public:
           real_(detail::make_peer_backend(group.state().roster())) {}
 
     detail::SharedBytes allocate(std::int64_t bytes) override {
-        if (has(Fault::has_little_memory) && bytes > 100'000) {
+        if (has(Fault::has_little_memory) && bytes > 500'000) {
             throw OutOfMemory("there is too little");
         }
         return real_->allocate(bytes);
@@ -144,14 +144,14 @@ TEST_CASE("all ranks share the all-reduce of a batch of one", "[peer]") {
     need_peers();
     Stream stream = device().make_stream();
     const FreshPeerMemory memory;
-    const Tensor y({1, 2400, 128}, DType::f32, stream);  // Too large for the small all-reduce.
+    const Tensor y({1, 4200, 128}, DType::f32, stream);  // Too large for the small all-reduce.
     std::int64_t most_rows = 0;
     const auto produce = [&](const PipelineStep& step) {
         most_rows = std::max(most_rows, step.rows.size());
         fill(step.views.front(), 1, step.stream);
     };
     compute_and_all_reduce(world(), produce, {y}, stream, {.overlap = Overlap::peer});
-    CHECK(most_rows == Partition::balanced(2400, world().size()).largest_size());
+    CHECK(most_rows == Partition::balanced(4200, world().size()).largest_size());
     CHECK(memory->staging_bytes() <= 2 * y.bytes());
     CHECK(read(y, stream) == Values(y.element_count(), world().size()));
 }

@@ -82,10 +82,10 @@ TEST_CASE("a peer pipeline describes itself for one launch, and ranks need not a
 
 TEST_CASE("an all-reduce over peer memory has the ring's bits in one shot, in two, and in steps", "[peer]") {
     need_peers();
-    // Two shots begin at 2 MiB over the number of ranks, and steps at 1 MiB.
+    // Two shots begin at 2 MiB over the number of ranks, and steps at 4 MiB.
     const auto [shape, dtype] =
         GENERATE(std::pair(Shape{1, 1}, DType::f16), std::pair(Shape{3, 2731}, DType::bf16),
-                 std::pair(Shape{7, 37'001}, DType::f32), std::pair(Shape{1031, 257}, DType::f32));
+                 std::pair(Shape{7, 37'001}, DType::f32), std::pair(Shape{2053, 257}, DType::f32));
     Stream stream = device().make_stream();
     const Tensor term(shape, dtype, stream);
     fill_normal(term, 0, 1, stream, {.seed = static_cast<std::uint64_t>(world().rank())});
@@ -119,7 +119,7 @@ TEST_CASE("layers whose GEMMs suit the Hopper kernel work over peer memory", "[p
 
     LayerCase replicated = base;  // Too large for the small all-reduce.
     replicated.type = LayerType::row;
-    replicated.length = 4001;
+    replicated.length = 8201;
     replicated.sequence_parallel = false;
     Sweep(replicated).run_all();
 }

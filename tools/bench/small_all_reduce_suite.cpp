@@ -48,7 +48,7 @@ Outcome time_all_reduce(const Size& size, const Session& session) {
     };
     if (session.wants("peer") && has_peer_memory(world, session)) {
         const std::shared_ptr<detail::PeerMemory> memory = detail::PeerMemory::of(world, stream);
-        memory->reserve_small(world, stream);
+        memory->reserve_small(world, size.bytes, stream);
         add("peer", 1, [memory, &stream](const TensorView& term, const TensorView& sum) {
             memory->small_all_reduce(term, {}, {}, sum, stream);
         });
@@ -63,8 +63,8 @@ std::vector<Entry> all_reduce_entries(const Settings& settings) {
     if (settings.world_size == 1) {
         throw InvalidArgument("small-all-reduce needs at least 2 ranks");
     }
-    const std::vector<Size> sizes{
-        {"4K", 1 << 12}, {"16K", 1 << 14}, {"64K", 1 << 16}, {"256K", 1 << 18}, {"1M", 1 << 20}};
+    const std::vector<Size> sizes{{"4K", 1 << 12},   {"16K", 1 << 14}, {"64K", 1 << 16},
+                                  {"256K", 1 << 18}, {"1M", 1 << 20},  {"4M", 1 << 22}};
     std::vector<Entry> entries;
     for (const Size& size : select("--preset", settings.presets, sizes)) {
         entries.emplace_back(std::bind_front(time_all_reduce, size));

@@ -26,20 +26,21 @@ __device__ __forceinline__ std::uint64_t nanoseconds_now() {
     return now;
 }
 
-/// Returns once the flag has reached `epoch`, with what was written before it visible to this thread; or once
-/// the job has failed, and the kernel's results no longer count. TMA loads need a proxy fence after it.
-__device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint32_t epoch,
-                                           const WaitLimit& limit) {
+/// Returns once has_come(), which looks for `epoch` in `flag`, is true; or once the job has failed, and the
+/// kernel's results no longer count.
+template <class HasCome>
+__device__ __forceinline__ void await(const HasCome& has_come, const void* flag, std::uint32_t epoch,
+                                      const WaitLimit& limit) {
     // A check reads host memory, which is slow while copies fill the link, and the flag goes unwatched.
     constexpr std::uint64_t between_checks = 10'000'000;
     constexpr std::uint64_t longest_lap = 100'000'000;  // More is a jump of the clock.
     constexpr std::uint64_t host_must_answer_within = 30'000'000'000;
-    if (has_reached(acquire_flag(flag), epoch)) {
+    if (has_come()) {
         return;
     }
     std::uint64_t checked_at = nanoseconds_now();
     std::uint64_t waited = 0;
-    while (!has_reached(acquire_flag(flag), epoch)) {
+    while (!has_come()) {
         const std::uint64_t now = nanoseconds_now();
         const std::uint64_t lap = now - checked_at;
         if (lap < between_checks) {
@@ -58,6 +59,13 @@ __device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint3
             }
         }
     }
+}
+
+/// Awaits the flag's rise to `epoch`, after which this thread sees what was written before it. TMA loads need
+/// a proxy fence too.
+__device__ __forceinline__ void await_flag(const std::uint32_t* flag, std::uint32_t epoch,
+                                           const WaitLimit& limit) {
+    await([&] { return has_reached(acquire_flag(flag), epoch); }, flag, epoch, limit);
 }
 
 }  // namespace weft::detail

@@ -1,17 +1,9 @@
-#include "cuda/flags.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/packet.cuh"
 #include "cuda/peer_kernels.hpp"
-#include "cuda/row_norm.cuh"
+#include "cuda/strip_norm.cuh"
 
 namespace weft::detail {
 namespace {
-
-constexpr int reduce_threads = 512;
-constexpr int warp_threads = 32;
-
-static_assert(travel_packet == packet_size);
-static_assert(reduce_threads == most_row_threads && reduce_threads >= most_reduce_blocks * most_peers);
 
 /// A thread for each rank.
 __global__ void flag_step_kernel(const __grid_constant__ FlagStep step, WaitLimit limit) {
@@ -29,109 +21,64 @@ __global__ void flag_step_kernel(const __grid_constant__ FlagStep step, WaitLimi
     }
 }
 
-/// The small all-reduce's Team. Warps take turns by block, so that a small tensor still uses all blocks.
-template <class T>
-struct BlockTeam {
-    using Access = RowAccess<T>;
-    using Values = Packet;
+enum class NormForm : std::uint8_t { none, uncentered, centered };
 
-    __device__ int first() const {
-        const unsigned warp = threadIdx.x / warp_threads * gridDim.x + blockIdx.x;
-        return static_cast<int>(warp * warp_threads + threadIdx.x % warp_threads);
-    }
-    __device__ int stride() const { return job.blocks * reduce_threads; }
-
-    __device__ Packet load(const MatrixRef& matrix, int row, int column, int count) const {
-        return Access::widen(Access::load(matrix, {row, column, count}));
-    }
-    __device__ Packet load_bias(const MatrixRef& matrix, int row, int column, int count) const {
-        return Access::read_vector(matrix, {row, column, count});
-    }
-    __device__ void store(const MatrixRef& matrix, int row, int column, int count,
-                          const Packet& values) const {
-        Access::store(matrix, {row, column, count}, values);
-    }
-    __device__ void add(Packet& sum, const Packet& term) const { add_to(sum, term); }
-
-    /// On this rank too, and in every call, so that no flag falls half way round the epochs behind.
-    __device__ void raise_flags(std::uint32_t epoch) const {
-        __syncthreads();
-        if (static_cast<int>(threadIdx.x) < job.size) {
-            raise_flag(&job.controls[threadIdx.x]->blocks[blockIdx.x].arrived[job.rank], epoch);
-        }
-    }
-
-    __device__ void meet(std::uint32_t epoch) const {
-        const int peer = static_cast<int>(threadIdx.x);
-        raise_flags(epoch);
-        if (peer < job.size && peer != job.rank) {
-            await_flag(&job.controls[job.rank]->blocks[blockIdx.x].arrived[peer], epoch, limit);
-        }
-        __syncthreads();
-    }
-
-    const SmallAllReduce& job;
-    const WaitLimit& limit;
-};
-
-/// The Team of a job with a norm.
-template <class T>
-struct NormingTeam : BlockTeam<T> {
-    __device__ void meet_all(std::uint32_t epoch) const {
-        const SmallAllReduce& job = this->job;
-        const int block = static_cast<int>(threadIdx.x) / job.size;
-        const int peer = static_cast<int>(threadIdx.x) % job.size;
-        this->raise_flags(epoch);
-        // A block without rows may leave: the first one always stays, and holds the next call back.
-        if (block < job.blocks && rows.first_row() < job.rows) {
-            await_flag(&job.controls[job.rank]->blocks[block].arrived[peer], epoch, this->limit);
-        }
-        __syncthreads();
-    }
-
-    __device__ __forceinline__ void norm(const InboxTerms& terms, const NormedSum& sum) const {
-        run_normed_sum(rows, terms, sum, weight);
-    }
-
-    RowTeam<T>& rows;
-    const NormWeight<T>& weight;
-};
-
-/// Every block takes part in every call, with packets or without, so that the blocks' epochs stay equal.
-template <bool Norms, class Team>
-__device__ __forceinline__ void run_block(const SmallAllReduce& job, const Team& team) {
-    std::uint32_t& epoch = job.controls[job.rank]->blocks[blockIdx.x].epoch;
-    const std::uint32_t last_epoch = epoch;
-    SmallReducer<Team, Norms>(job, team, last_epoch).run();
-    if (threadIdx.x == 0) {
-        epoch = last_epoch + 2;
-    }
-}
-
-template <class T>
-__global__ void __launch_bounds__(reduce_threads)
+/// Every block takes part in every call, with strips or without, so that the blocks' epochs stay equal.
+template <class Team, bool TwoShots, NormForm Form>
+__global__ void __launch_bounds__(reduce_threads, 1)
     small_all_reduce_kernel(const __grid_constant__ SmallAllReduce job,
                             const __grid_constant__ WaitLimit limit) {
-    run_block<false>(job, BlockTeam<T>{job, limit});
+    std::uint32_t& epoch = job.controls[job.rank]->blocks[blockIdx.x].epoch;
+    const std::uint32_t last_epoch = epoch;
+    const Team team{job, limit};
+    using Norm =
+        std::conditional_t<Form == NormForm::none, NoNorm, StripNorm<Team, Form == NormForm::centered>>;
+    SmallReducer<Team, Norm> reducer(job, team, last_epoch);
+    if constexpr (TwoShots) {
+        reducer.run_two_shots();
+    } else {
+        reducer.run_one_shot();
+    }
+    if (threadIdx.x == reduce_threads - 1) {  // In the warp with the least to do.
+        epoch = last_epoch + 2;
+        if (blockIdx.x == 0) {
+            age_chunk_sums(job, last_epoch);
+        }
+    }
 }
 
-template <class T>
-__global__ void __launch_bounds__(reduce_threads)
-    normed_all_reduce_kernel(const __grid_constant__ SmallAllReduce job,
-                             const __grid_constant__ WaitLimit limit, int warps) {
-    __shared__ RowSumSlots slots;
-    RowTeam<T> rows(job.columns, warps, slots);
-    const NormWeight<T> weight(rows, job.norm, /*may_hold=*/true);  // Arrives while the terms travel.
-    run_block<true>(job, NormingTeam<T>{{job, limit}, rows, weight});
+/// Each kernel has only the code that its jobs run, since the smallest take as long to fetch as to execute.
+template <class T, NormForm Form>
+struct ReduceKernels {
+    static auto* of(const StripLayout& layout) {
+        return layout.two_shots ? two_shots
+                                : (layout.strip_columns == chunk_columns ? single_chunks : one_shot);
+    }
+    static cudaError_t load() { return load_kernels(single_chunks, one_shot, two_shots); }
+
+    using Team = WarpTeam<T, most_strip_chunks>;
+    using ShortTeam = std::conditional_t<std::is_same_v<T, Streamed>, Team, WarpTeam<T, 1>>;
+    static constexpr auto* single_chunks = &small_all_reduce_kernel<ShortTeam, false, Form>;
+    static constexpr auto* one_shot = &small_all_reduce_kernel<Team, false, Form>;
+    static constexpr auto* two_shots = &small_all_reduce_kernel<Team, true, Form>;
+};
+
+template <class... Types>
+cudaError_t load_for() {
+    for (auto* load : {&ReduceKernels<Types, NormForm::none>::load...,
+                       &ReduceKernels<Types, NormForm::uncentered>::load...,
+                       &ReduceKernels<Types, NormForm::centered>::load...}) {
+        if (const cudaError_t status = load(); status != cudaSuccess) {
+            return status;
+        }
+    }
+    return load_kernels(flag_step_kernel);
 }
 
 }  // namespace
 
 cudaError_t load_peer_kernels() {
-    return load_kernels(flag_step_kernel, small_all_reduce_kernel<BFloat16>, small_all_reduce_kernel<Float16>,
-                        small_all_reduce_kernel<float>, small_all_reduce_kernel<Streamed>,
-                        normed_all_reduce_kernel<BFloat16>, normed_all_reduce_kernel<Float16>,
-                        normed_all_reduce_kernel<float>, normed_all_reduce_kernel<Streamed>);
+    return load_for<BFloat16, Float16, float, Streamed>();
 }
 
 cudaError_t launch_flag_step(const FlagStep& step, const WaitLimit& limit, cudaStream_t stream) {
@@ -140,19 +87,17 @@ cudaError_t launch_flag_step(const FlagStep& step, const WaitLimit& limit, cudaS
 }
 
 cudaError_t launch_small_all_reduce(const SmallAllReduce& job, const WaitLimit& limit, cudaStream_t stream) {
-    const DType dtype = job.term.dtype;
-    const bool aligned = job.term.aligned_rows && is_aligned(job.normed_sum());
-    if (job.norm) {
-        auto* kernel = visit_row_type(dtype, job.columns, aligned,
-                                      [](auto type) { return &normed_all_reduce_kernel<decltype(type)>; });
-        const int warps = row_warps(job.columns, dtype, ceil_div(job.rows, job.blocks));
-        kernel<<<job.blocks, reduce_threads, 0, stream>>>(job, limit, warps);
-    } else {
-        // It holds no rows, so only their last packet's width matters.
-        auto* kernel = visit_row_type(dtype, job.columns % packet_size, aligned,
-                                      [](auto type) { return &small_all_reduce_kernel<decltype(type)>; });
-        kernel<<<job.blocks, reduce_threads, 0, stream>>>(job, limit);
-    }
+    const bool aligned = are_aligned(
+        {job.term, job.bias, job.residual, job.total, job.norm.weight, job.norm.bias, job.norm.normed});
+    auto* kernel = visit_packet_type(job.term.dtype, job.columns, aligned, [&](auto type) {
+        using T = decltype(type);
+        if (!job.norm) {
+            return ReduceKernels<T, NormForm::none>::of(job.layout);
+        }
+        return job.norm.centers ? ReduceKernels<T, NormForm::centered>::of(job.layout)
+                                : ReduceKernels<T, NormForm::uncentered>::of(job.layout);
+    });
+    kernel<<<job.layout.blocks, reduce_threads, 0, stream>>>(job, limit);
     return cudaGetLastError();
 }
 

@@ -59,7 +59,7 @@ Region AbsentPeers::with_own_part(PeerBackend& backend, std::int64_t bytes, cons
 
 Region AbsentPeers::make_controls(PeerBackend& backend, Stream& stream) const {
     Region controls = with_own_part(backend, sizeof(Control), allocate(backend, sizeof(Control)));
-    write_control(Control::initial(), reinterpret_cast<Control*>(controls.of(options_.rank)), stream);
+    write_control(*Control::initial(), reinterpret_cast<Control*>(controls.of(options_.rank)), stream);
     return controls;
 }
 

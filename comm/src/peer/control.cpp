@@ -6,7 +6,7 @@
 
 namespace weft::detail {
 
-Control Control::initial() {
+std::unique_ptr<Control> Control::initial() {
     WordPerRank flags{};
     flags.fill(first_epoch);
     const ChannelWords channel{.offered = flags,
@@ -15,10 +15,10 @@ Control Control::initial() {
                                .stored = flags,
                                .counters = {},
                                .epoch = first_epoch};
-    Control control{};
-    control.gathers.fill(channel);
-    control.scatters.fill(channel);
-    control.blocks.fill({.arrived = flags, .epoch = first_epoch});
+    auto control = std::make_unique<Control>();
+    control->gathers.fill(channel);
+    control->scatters.fill(channel);
+    control->blocks.fill({.arrived = flags, .epoch = first_epoch});
     return control;
 }
 
@@ -48,6 +48,11 @@ std::string blame(const Control* control, std::uint64_t wait) {
     const std::string small = fmt::format("small all-reduce {}", (number + 1) / 2);  // Each takes two epochs.
     for (const BlockWords& block : control->blocks) {
         consider(block.arrived, "did not send its term of", small);
+    }
+    const std::uint32_t offset =
+        static_cast<std::uint32_t>(wait) - static_cast<std::uint32_t>(name_wait(&control->chunk_sums, 0));
+    if (offset < sizeof(control->chunk_sums)) {
+        text = fmt::format("; a rank did not take part in the norm of {}", small);
     }
     return text;
 }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace weft::detail {
@@ -12,6 +13,7 @@ constexpr int most_peers = 16;
 /// Exchanges of each kind that can be open at once.
 constexpr int channels_per_kind = 8;
 constexpr int most_reduce_blocks = 16;
+constexpr int most_reduce_chunks = 8192;
 /// Just short of wrapping around, so that every job does so early instead of a few jobs late.
 constexpr std::uint32_t first_epoch = 0xffff'fff0;
 
@@ -47,8 +49,10 @@ struct Control {
     std::array<ChannelWords, channels_per_kind> scatters;
     std::array<BlockWords, most_reduce_blocks> blocks;
     ProbeWords probe;
+    /// For a norm in the small all-reduce: each chunk's sum of squares, and then each one's sum.
+    std::array<std::uint64_t, std::size_t{2} * most_reduce_chunks> chunk_sums;
 
-    static Control initial();
+    static std::unique_ptr<Control> initial();
 };
 
 /// What a rank failed to do if a wait on a flag of `control` did not end, as the end of a Timeout's message.

@@ -1,11 +1,14 @@
 // Peer memory on the CPU: POSIX shared memory, and atomics in a stream's thread.
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <functional>
 #include <random>
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -14,6 +17,7 @@
 #include "check.hpp"
 #include "files/descriptor.hpp"
 #include "peer/peer_backend.hpp"
+#include "peer/small_reducer.hpp"
 
 namespace weft::detail {
 namespace {
@@ -50,36 +54,42 @@ struct Waiter {
     const Control* control = nullptr;
 };
 
-/// The small all-reduce's Team: one thread, as block 0.
+/// A SmallReducer's Team on the CPU: one thread, which is the only block. Storing is what rounds.
 struct HostTeam {
-    using Values = std::array<float, travel_packet>;
+    using Sums = std::vector<float>;
+    using Stored = Sums;
 
-    static int first() { return 0; }
-    static int stride() { return 1; }
+    static constexpr int terms_in_flight = 1;
+    static constexpr int per_block = 1;
 
-    static Values load(const MatrixRef& matrix, int row, int column, int count) {
-        Values values{};
-        for (int i = 0; i < count; ++i) {
-            values[i] = matrix.get(row, column + i);
+    static int block() { return 0; }
+    static int index() { return 0; }
+
+    static Stored load(const MatrixRef& matrix, const Strip& strip) {
+        Stored values(strip.columns);
+        for (int i = 0; i < strip.columns; ++i) {
+            values[i] = matrix.get(strip.row, strip.column + i);
         }
         return values;
     }
 
-    static Values load_bias(const MatrixRef& matrix, int row, int column, int count) {
-        return load(matrix, row, column, count);
-    }
-
-    static void store(const MatrixRef& matrix, int row, int column, int count, const Values& values) {
-        for (int i = 0; i < count; ++i) {
-            matrix.set(row, column + i, values[i]);
+    static void store(const MatrixRef& matrix, const Strip& strip, const Stored& values) {
+        for (int i = 0; i < strip.columns; ++i) {
+            matrix.set(strip.row, strip.column + i, values[i]);
         }
     }
 
-    static void add(Values& sum, const Values& term) {
-        for (int i = 0; i < travel_packet; ++i) {
-            sum[i] += term[i];
-        }
+    static void prefetch(const MatrixRef& /*matrix*/, const Strip& /*strip*/) {}
+
+    static Sums no_sums() { return {}; }
+    static void add(Sums& sums, const Stored& term) {
+        sums.resize(term.size(), -0.0F);
+        std::ranges::transform(sums, term, sums.begin(), std::plus());
     }
+    static void add_vector(Sums& sums, const MatrixRef& vector, const Strip& strip) {
+        add(sums, load(vector, strip));
+    }
+    static Stored round(Sums sums) { return sums; }
 
     void meet(std::uint32_t epoch) const {
         for (int peer = 0; peer < job.size; ++peer) {
@@ -88,16 +98,6 @@ struct HostTeam {
         for (int peer = 0; peer < job.size; ++peer) {
             waiter.await_flag(&job.controls[job.rank]->blocks[0].arrived[peer], epoch);
         }
-    }
-
-    void meet_all(std::uint32_t epoch) const { meet(epoch); }
-
-    static void norm(const InboxTerms& terms, const NormedSum& sum) {
-        std::array<MatrixRef, most_peers> matrices;
-        for (int index = 0; index < terms.count; ++index) {
-            matrices[index] = terms[index];
-        }
-        host_normed_sum(std::span(matrices).first(terms.count), sum);
     }
 
     const SmallAllReduce& job;
@@ -157,10 +157,11 @@ public:
         stream.enqueue([job, waiter = waiter_] {
             std::uint32_t& epoch = job.controls[job.rank]->blocks[0].epoch;
             const HostTeam team{job, waiter};
+            SmallReducer reducer(job, team, epoch);
+            job.layout.two_shots ? reducer.run_two_shots() : reducer.run_one_shot();
             if (job.norm) {
-                SmallReducer<HostTeam, true>(job, team, epoch).run();
-            } else {
-                SmallReducer<HostTeam>(job, team, epoch).run();
+                host_normed_sum({&job.total, 1},
+                                {.norm = job.norm, .rows = job.rows, .columns = job.columns});
             }
             epoch += 2;
         });

@@ -221,10 +221,10 @@ void PeerMemory::reserve(const Group& group, Kind kind, int count, std::int64_t 
     }
 }
 
-void PeerMemory::reserve_small(const Group& group, const Stream& stream) {
+void PeerMemory::reserve_small(const Group& group, std::int64_t bytes, const Stream& stream) {
     const std::lock_guard lock(mutex_);
     Check(peer_operation_name, lane_.device()).that(!absent_, "a synthetic group has no small all-reduce");
-    grow(group, small_, 2 * small_inbox_bytes, stream);
+    grow(group, small_, 2 * small_inbox_bytes(std::min(bytes, small_reduce_bytes)), stream);
 }
 
 std::int64_t PeerMemory::staging_bytes() const {
@@ -246,23 +246,26 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
     if (total.element_count() == 0) {
         return;
     }
-    const std::int64_t bytes = term.size(0) * padded_row_bytes(term.size(1), term.dtype());
+    const std::lock_guard lock(mutex_);
+    const std::int64_t bytes = term.size(0) * chunked_row_bytes(term.size(1), term.dtype());
+    const std::int64_t inbox_bytes = small_.region.bytes / 2;
     Check(peer_operation_name, stream.device())
-        .that(bytes <= small_reduce_bytes, "{} is too large for the small all-reduce", term);
+        .that(small_inbox_bytes(bytes) <= inbox_bytes, "{} is too large for the small all-reduce", term);
     // On a shared GPU the blocks that wait must leave whole groups of SMs to the GEMM of a rank that is late.
     const int blocks = std::clamp(2 * most_reduce_blocks / ranks_per_gpu_, 1, most_reduce_blocks);
+    const ReduceGrid grid =
+        stream.device().kind() == DeviceKind::cuda ? ReduceGrid{blocks, reduce_block_warps} : ReduceGrid{};
     SmallAllReduce job{.term = MatrixRef(term),
                        .bias = MatrixRef(bias),
                        .residual = MatrixRef(residual),
                        .total = MatrixRef(total),
                        .norm = norm,
-                       .rows = term.size(0),
-                       .columns = term.size(1),
-                       .two_shots = bytes * roster_->size() > small_inbox_bytes,
-                       .blocks = blocks,
+                       .rows = static_cast<int>(term.size(0)),
+                       .columns = static_cast<int>(term.size(1)),
+                       .layout = {term.size(0), term.size(1), term.dtype(), grid, roster_->size()},
                        .rank = roster_->rank,
-                       .size = roster_->size()};
-    const std::lock_guard lock(mutex_);
+                       .size = roster_->size(),
+                       .inbox_bytes = inbox_bytes};
     for (int rank = 0; rank < job.size; ++rank) {
         job.inboxes[rank] = small_.region.of(rank);
         job.controls[rank] = control(rank);

@@ -69,13 +69,13 @@ public:
     /// Makes room in the first `count` channels for shards of `bytes`. Collective. Growth waits on the host,
     /// and throws OutOfMemory on all ranks if any cannot grow.
     void reserve(const Group& group, Kind kind, int count, std::int64_t bytes, const Stream& stream);
-    /// The same for the small all-reduce.
-    void reserve_small(const Group& group, const Stream& stream);
+    /// The same for small all-reduces of up to `bytes`, by chunked_row_bytes().
+    void reserve_small(const Group& group, std::int64_t bytes, const Stream& stream);
     /// What this rank holds, without the flags.
     std::int64_t staging_bytes() const;
 
     /// Queues total = the sum of all ranks' `term`, plus `bias` and `residual`, which are optional. All are
-    /// matrices of one shape, of at most small_reduce_bytes with their rows padded. After reserve_small().
+    /// matrices of one shape, for which reserve_small() has made room.
     /// The same kernel writes the `norm` of the total, if all ranks have one.
     void small_all_reduce(const TensorView& term, const TensorView& bias, const TensorView& residual,
                           const TensorView& total, Stream& stream, const NormRef& norm = {});

@@ -90,9 +90,9 @@ void start_controls(GroupState& group, PeerBackend& backend, const Region& contr
     ProbeWords& probe = control(own_rank)->probe;
 
     attempt_together(group, [&] {
-        Control values = Control::initial();
-        values.probe.own = probe_value(own_rank);
-        write_control(values, control(own_rank), stream);
+        const std::unique_ptr<Control> values = Control::initial();
+        values->probe.own = probe_value(own_rank);
+        write_control(*values, control(own_rank), stream);
     });
     attempt_together(group, [&] {
         FlagStep step{.epoch = &probe.own};

@@ -12,7 +12,7 @@ WEFT_HOST_DEVICE bool has_reached(std::uint32_t flag, std::uint32_t epoch) {
 }
 
 /// Names a wait in one word that is not zero: its epoch, and enough of its flag's address to find it again.
-WEFT_HOST_DEVICE std::uint64_t name_wait(const std::uint32_t* flag, std::uint32_t epoch) {
+WEFT_HOST_DEVICE std::uint64_t name_wait(const void* flag, std::uint32_t epoch) {
     return std::uint64_t{epoch} << 32 | static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(flag)) |
            1U;
 }

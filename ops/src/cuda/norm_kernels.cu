@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(most_row_threads, is_half<T> ? 2 : 1)
     __shared__ RowSumSlots slots;
     RowTeam<T> team(job.columns, warps, slots);
     await_previous_kernel();
-    run_normed_sum(team, terms, job, NormWeight<T>(team, job.norm, /*may_hold=*/false));
+    run_normed_sum(team, terms, job);
 }
 
 /// Each team's sums over its own rows, for the parameters' gradients.

@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "cuda/packet_access.cuh"
+#include "cuda/predicated.cuh"
 
 namespace weft::detail {
 
@@ -37,21 +38,6 @@ struct Sweep {
     PacketPosition first;
     int rows_left;
 };
-
-/// A store under a predicate, where an `if` would become a branch around all that computes its value.
-template <bool EvictFirst>
-__device__ __forceinline__ void store_if(bool wanted, uint4* address, uint4 value) {
-#define WEFT_STORE_IF(HINT)                                                               \
-    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global" HINT \
-                 ".v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(wanted ? 1 : 0),               \
-                 "l"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w))
-    if constexpr (EvictFirst) {
-        WEFT_STORE_IF(".cs");
-    } else {
-        WEFT_STORE_IF("");
-    }
-#undef WEFT_STORE_IF
-}
 
 /// A lane's packets of one matrix along a sweep. With PackedAccess an address costs one instruction.
 template <class Access, class AnySweep>

@@ -11,7 +11,6 @@ namespace weft::detail {
 /// The terms of a NormedSum: at least one.
 struct NormTerms {
     static constexpr int most = 16;
-    static constexpr int loads_in_flight = 2;
 
     WEFT_HOST_DEVICE const MatrixRef& operator[](int index) const { return matrices[index]; }
 

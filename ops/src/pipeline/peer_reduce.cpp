@@ -199,7 +199,8 @@ std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const ReduceJob& job
 std::unique_ptr<Pipeline> small_all_reduce(const Tokens& tokens, const ReduceJob& job,
                                            const OverlapRequest& request, Stream& stream) {
     std::shared_ptr<PeerMemory> memory = PeerMemory::of(tokens.group(), stream);
-    if (!try_to_grow(request, [&] { memory->reserve_small(tokens.group(), stream); })) {
+    const std::int64_t bytes = tokens.total() * row_bytes_of(job.y).chunked;
+    if (!try_to_grow(request, [&] { memory->reserve_small(tokens.group(), bytes, stream); })) {
         return nullptr;
     }
     ReduceJob placed = job;

@@ -27,6 +27,12 @@ constexpr Threshold for_ring{.rows = 512, .bytes = std::int64_t{1} << 20};
 // Over PCIe the transfers set the pace, so small chunks pay sooner. Peer memory gains nothing there: its
 // flags lengthen every step, and one launch has several small shards' work left after the last has come.
 constexpr Threshold for_slow_ring{.rows = 128, .bytes = std::int64_t{1} << 20};
+// Nor does the small all-reduce pay for as long there, since all ranks store to all at once.
+constexpr std::int64_t slow_small_reduce_bytes = std::int64_t{1} << 20;
+
+RowBytes row_bytes_for(std::int64_t features, DType dtype) {
+    return {.dense = features * size_of(dtype), .chunked = chunked_row_bytes(features, dtype)};
+}
 
 /// For a shape that the caller gives without a tensor.
 Tokens tokens_of(const Check& check, const Group& group, const Shape& whole, DType dtype) {
@@ -38,8 +44,8 @@ Tokens tokens_of(const Check& check, const Group& group, const Shape& whole, DTy
 
 }  // namespace
 
-std::int64_t row_bytes_of(const TensorView& tensor) {
-    return padded_row_bytes(tensor.size(-1), tensor.dtype());
+RowBytes row_bytes_of(const TensorView& tensor) {
+    return row_bytes_for(tensor.size(-1), tensor.dtype());
 }
 
 void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
@@ -60,7 +66,7 @@ void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const T
 }
 
 Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
-                         std::int64_t row_bytes, Stream& stream) {
+                         RowBytes row_bytes, Stream& stream) {
     const Group& group = tokens.group();
     if (group.size() == 1) {
         return {Overlap::off, "the group has one rank"};
@@ -68,9 +74,9 @@ Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const
     if (request.overlap == Overlap::off || request.overlap == Overlap::ring) {
         return {request.overlap, "it was asked for"};
     }
-    row_bytes = std::max(row_bytes, request.row_bytes);
-    const std::int64_t bytes = tokens.total() * row_bytes;
-    const bool is_small = kind == PipelineKind::all_reduce && bytes <= small_reduce_bytes;
+    row_bytes = request.row_bytes.dense > 0 ? request.row_bytes : row_bytes;
+    const std::int64_t bytes = tokens.total() * row_bytes.chunked;
+    bool is_small = kind == PipelineKind::all_reduce && bytes <= small_reduce_bytes;
     if (request.overlap == Overlap::peer) {
         const auto memory = PeerMemory::of(group, stream);
         Check("Overlap::peer", group.device())
@@ -80,13 +86,13 @@ Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const
     }
 
     const char* const too_little = "each rank has too few rows, or too few bytes, to gain from overlap";
-    const bool suits_peer = is_small || for_peer.is_met(tokens, row_bytes);
-    const bool suits_slow_ring = !is_small && !request.is_hidden && for_slow_ring.is_met(tokens, row_bytes);
-    if (bytes == 0 || !(suits_peer || suits_slow_ring)) {
+    const bool suits_steps = for_peer.is_met(tokens, row_bytes.dense);
+    const bool suits_slow_ring = !request.is_hidden && for_slow_ring.is_met(tokens, row_bytes.dense);
+    if (bytes == 0 || !(is_small || suits_steps || suits_slow_ring)) {
         return {Overlap::off, too_little};
     }
     const Overlap fallback =
-        !request.is_hidden && for_ring.is_met(tokens, row_bytes) ? Overlap::ring : Overlap::off;
+        !request.is_hidden && for_ring.is_met(tokens, row_bytes.dense) ? Overlap::ring : Overlap::off;
     if (PeerMemory::ranks_per_gpu(group) > 1) {
         return {fallback, "ranks share a GPU, where waiting for a flag keeps its sender from running"};
     }
@@ -94,10 +100,11 @@ Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const
     if (!memory->why_unavailable().empty()) {
         return {fallback, "peer memory is unavailable: ", false, memory->why_unavailable()};
     }
+    is_small = is_small && (!memory->has_slow_links() || bytes <= slow_small_reduce_bytes);
     if (memory->has_slow_links() && suits_slow_ring) {
         return {Overlap::ring, "the ranks are joined by PCIe, where the transfers set the pace"};
     }
-    if (!suits_peer) {
+    if (!is_small && !suits_steps) {
         return {Overlap::off, too_little};
     }
     return {Overlap::peer,
@@ -113,7 +120,7 @@ OverlapChoice explain_overlap(const Group& group, PipelineKind kind, const Shape
     const detail::Check check = detail::check_call("explain_overlap", group, stream);
     const detail::Tokens tokens = detail::tokens_of(check, group, whole, dtype);
     const detail::Strategy strategy =
-        detail::choose_strategy(requested, kind, tokens, detail::padded_row_bytes(whole[-1], dtype), stream);
+        detail::choose_strategy(requested, kind, tokens, detail::row_bytes_for(whole[-1], dtype), stream);
     return {strategy.overlap, strategy.reason + strategy.detail};
 }
 
@@ -123,8 +130,9 @@ void reserve_overlap(const Group& group, const Shape& whole, DType dtype, Stream
     const detail::Tokens tokens = detail::tokens_of(check, group, whole, dtype);
     // The least all-reduce is the most likely to take peer memory, and any smaller shape may follow.
     const detail::Tokens one = detail::tokens_of(check, group, {1, 1}, dtype);
-    if (detail::choose_strategy(requested, PipelineKind::all_reduce, one, 1, stream).overlap !=
-        Overlap::peer) {
+    if (detail::choose_strategy(requested, PipelineKind::all_reduce, one, detail::row_bytes_for(1, dtype),
+                                stream)
+            .overlap != Overlap::peer) {
         return;
     }
     const auto memory = PeerMemory::of(group, stream);
@@ -133,7 +141,7 @@ void reserve_overlap(const Group& group, const Shape& whole, DType dtype, Stream
     memory->reserve(group, PeerMemory::Kind::gather, 2, shard_bytes, stream);
     memory->reserve(group, PeerMemory::Kind::scatter, 1, shard_bytes, stream);
     if (memory->absent() == nullptr) {
-        memory->reserve_small(group, stream);
+        memory->reserve_small(group, tokens.total() * detail::chunked_row_bytes(whole[-1], dtype), stream);
     }
 }
 

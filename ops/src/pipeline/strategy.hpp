@@ -11,6 +11,18 @@
 
 namespace weft::detail {
 
+/// What one token counts for.
+struct RowBytes {
+    RowBytes& operator+=(const RowBytes& other) {
+        dense += other.dense;
+        chunked += other.chunked;
+        return *this;
+    }
+
+    std::int64_t dense = 0;
+    std::int64_t chunked = 0;  ///< In the small all-reduce.
+};
+
 struct OverlapRequest {
     // NOLINTNEXTLINE(google-explicit-constructor): most callers have nothing to add.
     OverlapRequest(Overlap requested) : overlap(requested) {}
@@ -19,7 +31,7 @@ struct OverlapRequest {
     /// Other work covers the communication, or no work follows its schedule.
     bool is_hidden = false;
     /// For tensors that run side by side, and so need the same steps: the sum of their row_bytes_of().
-    std::int64_t row_bytes = 0;
+    RowBytes row_bytes{};
 };
 
 inline OverlapRequest hidden_if(bool is_hidden, Overlap requested) {
@@ -28,8 +40,7 @@ inline OverlapRequest hidden_if(bool is_hidden, Overlap requested) {
     return request;
 }
 
-/// What one token of the tensor counts for.
-std::int64_t row_bytes_of(const TensorView& tensor);
+RowBytes row_bytes_of(const TensorView& tensor);
 
 struct Strategy {
     Overlap overlap = Overlap::off;  ///< Never automatic.
@@ -45,6 +56,6 @@ void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const T
 
 /// The first call that considers peer memory sets it up, which waits on the host for all ranks.
 Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
-                         std::int64_t row_bytes, Stream& stream);
+                         RowBytes row_bytes, Stream& stream);
 
 }  // namespace weft::detail

@@ -1,30 +1,19 @@
 #pragma once
 
-// How a block's threads share out rows, and add along them.
-//
-// A row is cut into chunks of 32 packets, which the warps of its team take in turn. A sum along it runs
-// through each packet, then over each chunk as a tree, then through every 32nd chunk, and over those 32 sums
-// as a tree. That order depends on the width alone, so ranks get the same bits whatever their kernels.
+// How a block's threads share out rows, and add along them. A team's warps take a row's chunks in turn.
 
 #include <array>
 #include <cstdint>
-#include <initializer_list>
 #include <type_traits>
 
-#include "cuda/packet.cuh"
+#include "cuda/row_chunks.cuh"
 
 namespace weft::detail {
 
-constexpr int chunk_packets = 32;
-constexpr int chunk_columns = chunk_packets * packet_size;
 constexpr int most_row_warps = 16;
 constexpr int most_row_threads = most_row_warps * chunk_packets;
 /// What a thread keeps in registers of each matrix.
 constexpr int held_bytes = 64;
-
-/// Stands for the element type of rows that are not held in registers, but read again at each pass. They may
-/// have any type, strides and width.
-struct Streamed {};
 
 inline std::int64_t columns_held_by_warp(DType dtype) {
     return chunk_packets * held_bytes / size_of(dtype);
@@ -41,42 +30,12 @@ inline int row_warps(std::int64_t columns, DType dtype, std::int64_t rows_per_sm
     return warps;
 }
 
-/// Whether all that are present have aligned rows.
-inline bool are_aligned(std::initializer_list<MatrixRef> matrices) {
-    bool aligned = true;
-    for (const MatrixRef& matrix : matrices) {
-        aligned = aligned && (!matrix || matrix.aligned_rows);
-    }
-    return aligned;
-}
-
 /// Calls `visitor(T{})` with the element type if a team can hold such rows, and otherwise with Streamed.
 template <class Visitor>
 auto visit_row_type(DType dtype, std::int64_t columns, bool aligned, const Visitor& visitor) {
-    if (!aligned || columns % packet_size != 0 || columns > most_row_warps * columns_held_by_warp(dtype)) {
-        return visitor(Streamed{});
-    }
-    return dtype == DType::bf16 ? visitor(BFloat16{})
-                                : (dtype == DType::f16 ? visitor(Float16{}) : visitor(float{}));
+    const bool fits = columns <= most_row_warps * columns_held_by_warp(dtype);
+    return visit_packet_type(dtype, columns, aligned && fits, visitor);
 }
-
-/// Reaches packets of matrices of T, and of vectors that may instead be f32.
-template <class T>
-struct RowAccess : PackedAccess<T> {
-    static __device__ __forceinline__ Packet read_vector(const MatrixRef& vector, PacketPosition at) {
-        if (!is_half<T> || vector.dtype == DType::f32) {
-            return read_floats(static_cast<const float*>(vector.data) + at.column);
-        }
-        return PackedAccess<T>::widen(PackedAccess<T>::load(vector, {0, at.column, packet_size}));
-    }
-};
-
-template <>
-struct RowAccess<Streamed> : AnyAccess {
-    static __device__ __forceinline__ Packet read_vector(const MatrixRef& vector, PacketPosition at) {
-        return load_packet(vector, at);
-    }
-};
 
 /// Shared memory for a block's sums. They alternate between two halves, so each takes one barrier.
 struct RowSumSlots {
@@ -133,7 +92,7 @@ public:
         std::array<float, N> sums{};  // Of the chunks whose numbers equal this lane's, modulo 32.
         for_each_chunk([&](int k, Column column) {
             const auto own = column < width_ ? packet_sums(k, position(column)) : std::array<float, N>{};
-            const bool is_own_chunk = (column / chunk_columns & (chunk_packets - 1)) == lane();
+            const bool is_own_chunk = (column / chunk_columns & (chunk_packets - 1)) == chunk_lane();
 #pragma unroll
             for (int i = 0; i < N; ++i) {
                 const float chunk_sum = sum_over_lanes(own[i]);
@@ -156,15 +115,6 @@ private:
     static __device__ int in_teams(unsigned threads, int warps) {
         return static_cast<int>(threads / chunk_packets) >> (__ffs(warps) - 1);
     }
-    static __device__ int lane() { return static_cast<int>(threadIdx.x % chunk_packets); }
-
-    static __device__ __forceinline__ float sum_over_lanes(float value) {
-#pragma unroll
-        for (int distance = 1; distance < chunk_packets; distance *= 2) {
-            value = __fadd_rn(value, __shfl_xor_sync(0xffffffffU, value, distance));
-        }
-        return value;
-    }
 
     __device__ __forceinline__ PacketPosition position(Column column) const {
         return holds_rows ? PacketPosition{row_, column, packet_size}
@@ -178,12 +128,12 @@ private:
         if constexpr (holds_rows) {
 #pragma unroll
             for (int k = 0; k < held; ++k) {
-                visit(k, start(k) + lane() * packet_size);
+                visit(k, start(k) + chunk_lane() * packet_size);
             }
         } else {
 #pragma unroll 1
             for (int k = 0; start(k) < width_; ++k) {
-                visit(k, start(k) + lane() * packet_size);
+                visit(k, start(k) + chunk_lane() * packet_size);
             }
         }
     }
@@ -193,16 +143,16 @@ private:
     __device__ __forceinline__ void share(std::array<float, N>& sums) {
         auto& slots = slots_.sums[half_][team_];
         half_ ^= 1;
-        if ((lane() & (warps_ - 1)) == warp_) {
+        if ((chunk_lane() & (warps_ - 1)) == warp_) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
-                slots[i][lane()] = sums[i];
+                slots[i][chunk_lane()] = sums[i];
             }
         }
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            sums[i] = slots[i][lane()];
+            sums[i] = slots[i][chunk_lane()];
         }
     }
 
