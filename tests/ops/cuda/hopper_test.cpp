@@ -178,6 +178,9 @@ TEST_CASE("the Hopper kernel runs several waves of full tiles", "[gpu][hopper][l
                  stream);
     check_hopper(make_case({4100, 2824, 200}, {.kind = gradient, .bias = true, .in_place = true}, dx),
                  stream);
+    check_hopper(make_case({4100, 2184, 40}, {.bias = true, .residual = true, .in_place = true}, dx), stream);
+    check_hopper(make_case({2700, 3400, 200}, {.row_sums = true, .accumulate = true}, dw, DType::f16),
+                 stream);
     check_hopper(make_case({8192, 1792, 128}, {.bias = true}, forward, DType::f16), stream);
     check_hopper(
         make_case({1000, 9000, 1100}, {.row_sums = true, .accumulate = true, .f32_output = true}, dw),

@@ -32,7 +32,25 @@ struct Handover {
     Barrier empty;
 };
 
-/// A math warp's end of a Handover. The math warps are the block's last.
+/// The first of a math warp's 16 rows. The math warps are the block's last.
+__device__ __forceinline__ std::uint32_t first_math_row() {
+    return (threadIdx.x - warpgroup_size) / warp_size * 16;
+}
+
+/// Calls visit(packet, address) for every second packet of a math warp's rows of a 16-bit panel that is laid
+/// out as in a Handover. The address is the lane's, for moving that packet and the next as four matrices.
+template <class Visit>
+__device__ __forceinline__ void for_each_packet_pair(std::uint32_t panel, const Visit& visit) {
+    const std::uint32_t lane = threadIdx.x % warp_size;
+    const std::uint32_t row = first_math_row() + lane % 16;
+    const std::uint32_t first = panel + row * box_row_bytes + ((lane / 16) ^ (row % 8)) * 16;
+#pragma unroll
+    for (std::uint32_t packet = 0; packet < panel_columns / packet_size; packet += 2) {
+        visit(packet, (first ^ (packet % 8 * 16)) + packet / 8 * Handover::packets_per_box * 16);
+    }
+}
+
+/// A math warp's end of a Handover.
 class HandoverWriter {
 public:
     __device__ __forceinline__ explicit HandoverWriter(Handover& handover) : handover_(handover) {}
@@ -49,26 +67,17 @@ public:
     }
 
 private:
-    static __device__ __forceinline__ std::uint32_t first_row() {
-        return (threadIdx.x - warpgroup_size) / warp_size * 16;
-    }
-
     __device__ __forceinline__ void write_panel(const Portion& pairs) {
-        const std::uint32_t lane = threadIdx.x % warp_size;
-        const std::uint32_t row = first_row() + lane % 16;
-        const std::uint32_t first =
-            shared_address(&handover_.memory) + row * box_row_bytes + ((lane / 16) ^ (row % 8)) * 16;
-#pragma unroll
-        for (std::uint32_t packet = 0; packet < panel_columns / packet_size; packet += 2) {
-            store_matrices((first ^ (packet % 8 * 16)) + packet / 8 * Handover::packets_per_box * 16,
-                           &pairs[2 * packet]);
-        }
+        for_each_packet_pair(shared_address(&handover_.memory),
+                             [&](std::uint32_t packet, std::uint32_t address) {
+                                 store_matrices(address, &pairs[2 * packet]);
+                             });
     }
 
     __device__ __forceinline__ void write_box(const Portion& values) {
         constexpr std::uint32_t pairs_per_row = box_size / 2;
         const std::uint32_t lane = threadIdx.x % warp_size;
-        const std::uint32_t row = first_row() + lane / 4;
+        const std::uint32_t row = first_math_row() + lane / 4;
         uint2* pairs = reinterpret_cast<uint2*>(&handover_.memory) + row * pairs_per_row + lane % 4;
 #pragma unroll
         for (std::uint32_t packet = 0; packet < Handover::packets_per_row; ++packet) {

@@ -98,6 +98,16 @@ struct Ring {
         at.advance();
     }
 
+    /// Calls read(the next stage) with a warp, for a stage that holds no operands.
+    template <class Read>
+    __device__ __forceinline__ void read_stage(Cursor& at, const Read& read) {
+        full[at.stage].wait(at.parity);
+        read(shared_address(memory.data()) + at.stage * StageBytes);
+        __syncwarp();
+        release(at.stage);
+        at.advance();
+    }
+
     __device__ __forceinline__ void release(int stage) {
         const std::uint32_t lane = threadIdx.x % warp_size;
         if (lane < Blocks) {

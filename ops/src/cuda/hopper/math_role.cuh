@@ -4,7 +4,8 @@
 
 namespace weft::detail::hopper {
 
-/// One of the persistent kernel's two warpgroups that multiply: 64 rows of each item, plus the bias.
+/// One of the persistent kernel's two warpgroups that multiply: 64 rows of each item, plus the bias
+/// and the addend.
 ///
 /// The Handover holds only part of an item. The last part is kept in registers, and handed over from inside
 /// the next main loop as soon as there is room.
@@ -58,13 +59,9 @@ private:
             add_bias(sums);
         }
         if (rounds()) {
-            hand_over<Panels>(true, [&](int panel, int i) {
-                return pack_pair<T>(sums[panel * sums_per_panel + 2 * i],
-                                    sums[panel * sums_per_panel + 2 * i + 1]);
-            });
+            hand_over<Panels>(true, [&](int panel) { keep_panel(&sums[panel * sums_per_panel]); });
         } else {
-            hand_over<Panels * boxes_per_panel>(
-                false, [&](int box, int i) { return __float_as_uint(sums[box * sums_per_box + i]); });
+            hand_over<Panels * boxes_per_panel>(false, [&](int box) { keep_box(&sums[box * sums_per_box]); });
         }
     }
 
@@ -83,15 +80,42 @@ private:
         bias_parity_ ^= 1U;
     }
 
-    /// Hands over all portions but the last, which it keeps. word(portion, i) gives their contents.
-    template <int Portions, class Word>
-    __device__ __forceinline__ void hand_over(bool rounded, const Word& word) {
+    __device__ __forceinline__ void add_addend(float* panel_sums) {
+        shared_.ring.read_stage(cursor_, [&](std::uint32_t stage) {
+            for_each_packet_pair(stage, [&](std::uint32_t packet, std::uint32_t address) {
+                const Packet addends = unpack<T>(load_matrices(address));
+#pragma unroll
+                for (int i = 0; i < packet_size; ++i) {
+                    panel_sums[4 * packet + i] += addends[i];
+                }
+            });
+        });
+    }
+
+    /// Adds the addend only now: with both panels' at once, ptxas spills.
+    __device__ __forceinline__ void keep_panel(float* panel_sums) {
+        if (params_.has_addend) {
+            add_addend(panel_sums);
+        }
+#pragma unroll
+        for (std::size_t i = 0; i < kept_.size(); ++i) {
+            kept_[i] = pack_pair<T>(panel_sums[2 * i], panel_sums[2 * i + 1]);
+        }
+    }
+
+    __device__ __forceinline__ void keep_box(const float* box_sums) {
+#pragma unroll
+        for (std::size_t i = 0; i < kept_.size(); ++i) {
+            kept_[i] = __float_as_uint(box_sums[i]);
+        }
+    }
+
+    /// Hands over all portions but the last, which stays kept. keep(portion) puts one into kept_.
+    template <int Portions, class Keep>
+    __device__ __forceinline__ void hand_over(bool rounded, const Keep& keep) {
 #pragma unroll
         for (int portion = 0; portion < Portions; ++portion) {
-#pragma unroll
-            for (int i = 0; i < static_cast<int>(kept_.size()); ++i) {
-                kept_[i] = word(portion, i);
-            }
+            keep(portion);
             has_kept_ = portion + 1 == Portions && Portions > 1;
             if (!has_kept_) {
                 handover_.put(kept_, rounded);

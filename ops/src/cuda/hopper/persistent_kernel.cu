@@ -2,7 +2,7 @@
 //
 //   warps 0-2    epilogue   finish the sums and write them to global memory
 //   warp 3       loader     fills the ring with TMA, and stages the bias
-//   warps 4-11   math       multiply, add the bias and hand the sums over
+//   warps 4-11   math       multiply, add the bias and the addend, and hand the sums over
 //
 // So a tile's epilogue runs under the next tile's products, as it would with ping-pong warpgroups, while the
 // tile keeps the 128 x 256 shape that moves the fewest bytes of operands.
@@ -74,6 +74,12 @@ template <class T>
 __global__ void __launch_bounds__(threads, 1)
     persistent_kernel(const __grid_constant__ PersistentParams params) {
     auto& shared = shared_memory<PersistentShared>();
+    // The shuffle tells the compiler that the role is the same across a warp.
+    const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
+    LoaderItem first;
+    if (warp == epilogue_warps) {  // This takes about a microsecond, and so do the barriers.
+        first = {params, first_item()};
+    }
     if (threadIdx.x == 0) {
         prefetch_map(params.source.a[0].data());
         prefetch_map(params.source.b[0].data());
@@ -86,16 +92,10 @@ __global__ void __launch_bounds__(threads, 1)
         allow_next_kernel();
     }
 
-    // The shuffle tells the compiler that the role is the same across a warp.
-    const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
     if (warp <= epilogue_warps) {
         set_registers<other_registers, registers_at_launch>();
-        if (warp == epilogue_warps) {
-            run_loader(params, shared);  // It waits once it has worked out what to load.
-            return;
-        }
         wait_for_previous_kernel();
-        run_epilogues<T>(params, shared);
+        warp == epilogue_warps ? run_loader(params, shared, first) : run_epilogues<T>(params, shared);
     } else {
         set_registers<math_registers, registers_at_launch>();
         wait_for_previous_kernel();

@@ -14,8 +14,8 @@
 namespace weft::detail::hopper {
 
 enum class EpilogueKind : std::uint8_t {
-    store,  ///< d has the operands' type, and only a bias is added.
-    add,    ///< An f32 d, a residual or accumulation, so the sums are handed over unrounded.
+    store,  ///< d has the operands' type, and the math warps add all that there is to add.
+    add,    ///< An f32 d, or addends that cannot come through the ring. The sums are handed over unrounded.
     activation,
     activation_gradient,
     scatter,  ///< As store, but each segment of a schedule goes to its owner, and this rank's is summed.
@@ -32,6 +32,9 @@ struct FoldedColumnSum {
 struct PersistentParams {
     TileSource<most_tiles, most_tiles> source;
     TileOrder order;
+    /// The residual, or the d to accumulate into. Its panels follow each item's operands through the ring.
+    CUtensorMap addend{};
+    bool has_addend = false;
     EpilogueKind epilogue = EpilogueKind::store;
     Activation activation = Activation::gelu_tanh;
     int b_stages = operand_stages;  ///< An activation's gradient takes the last stage's room for b.

@@ -62,6 +62,19 @@ void place_column_sums(Engine& engine, const GemmTask& task, PersistentParams& p
     }
 }
 
+/// The one matrix that is added to the product, if it can come through the ring; otherwise an absent view.
+TensorView addend_for_ring(const GemmTask& task) {
+    const auto* linear = task.epilogue<LinearEpilogue>();
+    if (linear == nullptr || task.d.size() > 1 || task.d[0].size() > 1 ||
+        (task.accumulate && linear->residual)) {
+        return {};
+    }
+    const TensorView addend = task.accumulate ? task.d[0][0] : linear->residual;
+    const bool suits = addend && addend.dtype() == task.operand_type() &&
+                       task.d[0][0].dtype() == task.operand_type() && is_k_major(addend) && can_map(addend);
+    return suits ? addend : TensorView();
+}
+
 void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
     const CurrentGpu current(stream.device());
     int sm_budget = CudaEngine::from(engine).sm_budget(task.policy);
@@ -77,6 +90,11 @@ void run_persistent(Engine& engine, const GemmTask& task, Stream& stream) {
                 params.epilogue = EpilogueKind::add;
             }
         }
+    }
+    if (const TensorView addend = addend_for_ring(task)) {
+        params.epilogue = EpilogueKind::store;
+        params.addend = make_map(addend, box_size, stream.device());
+        params.has_addend = true;
     }
     place_column_sums(engine, task, params, stream);
     if (task.flagged) {
@@ -154,8 +172,10 @@ bool is_likely_fastest(const GemmTask& task, int sm_budget) {
     // SMs.
     const bool saves_a_pass = task.epilogue<LinearEpilogue>() == nullptr || task.b.size() > 1;
     const bool saves_a_launch = !task.column_sums.empty() || task.d.size() > 1 || task.d[0].size() > 1;
+    // cuBLASLt waits for an addend at the end of each tile.
+    const bool hides_addend = static_cast<bool>(addend_for_ring(task));
     const double occupancy = TileOrder(Axes(task), sm_budget).occupancy;
-    return (saves_a_pass && occupancy >= 0.6) || (saves_a_launch && occupancy >= 0.9);
+    return (saves_a_pass && occupancy >= 0.6) || ((saves_a_launch || hides_addend) && occupancy >= 0.9);
 }
 
 }  // namespace weft::detail::hopper

@@ -197,6 +197,16 @@ __device__ __forceinline__ void store_matrices(std::uint32_t row_address, const 
                  : "memory");
 }
 
+/// The reverse of store_matrices.
+__device__ __forceinline__ uint4 load_matrices(std::uint32_t row_address) {
+    uint4 fragments{};
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragments.x), "=r"(fragments.y), "=r"(fragments.z), "=r"(fragments.w)
+                 : "r"(row_address)
+                 : "memory");
+    return fragments;
+}
+
 /// Sets the registers per thread of this warpgroup, which was launched with `AtLaunch`.
 template <int Count, int AtLaunch>
 __device__ __forceinline__ void set_registers() {
