@@ -103,6 +103,8 @@ def test_a_fault_on_all_ranks_keeps_the_old_output(weft: Launcher) -> None:
 def test_a_fault_on_rank_0_alone(weft: Launcher) -> None:
     weft.save(random_tensors(MLP))
     assert "no folder" in weft.refusal(weft.command("mlp --out absent/out.safetensors", 3))
+    (weft.folder / "link").symlink_to("absent/out.safetensors")
+    assert "no folder absent" in weft.refusal(weft.command("mlp --out link", 1))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,11 @@ void require_writable(std::string_view flag, const fs::path& path) {
         throw refusal("it exists and is not a regular file");
     }
     // The new file is made beside the one that it replaces, which may be at the end of a link.
-    const fs::path folder = (fs::exists(old) ? resolved(path) : path).parent_path();
+    fs::path target = path;
+    while (fs::is_symlink(target, error)) {  // A loop has no known status.
+        target = target.parent_path() / fs::read_symlink(target);
+    }
+    const fs::path folder = target.parent_path();
     if (!fs::is_directory(folder / ".", error)) {
         throw refusal("there is no folder " + folder.native());
     }
