@@ -143,6 +143,25 @@ TEST_CASE("tied blocks add up their gradients, and never overwrite each other's"
     CHECK(matches(shared.gradient, sum, tolerance(DType::f32), stream));
 }
 
+TEST_CASE("blocks whose gradients overlap in part are refused, and neighbours are not", "[domino]") {
+    Stream stream = device().make_stream();
+    const MlpOptions options{.in_features = 6, .hidden_features = 8L * world().size()};
+    ParallelMlp first(world(), options);
+    ParallelMlp second(world(), options);
+    const Tensor x = upload(random_matrix(4, 6, DType::f32, 1), DType::f32, stream);
+    const Tensor y(x.shape(), DType::f32, stream);
+    const Tensor gradients({8, 12}, DType::f32, stream);
+    Domino domino({{.mlp = &first}, {.mlp = &second}});
+    const auto step_with_second_at = [&](std::int64_t column) {
+        first.bind("up.weight", first.parameter("up.weight").value, gradients.columns({0, 6}));
+        second.bind("up.weight", second.parameter("up.weight").value,
+                    gradients.columns({column, column + 6}));
+        domino.backward(domino.forward(x, y, stream), x, {}, stream);
+    };
+    CHECK_THROWS_NAMING(step_with_second_at(5), InvalidArgument, "blocks 0 and 1 share a gradient");
+    CHECK_NOTHROW(step_with_second_at(6));
+}
+
 TEST_CASE("two stacks are in flight at once, and backward takes another stream", "[domino]") {
     Stream stream = device().make_stream();
     Stream other = device().make_stream();

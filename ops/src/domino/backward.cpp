@@ -8,6 +8,7 @@
 
 #include <weft/trace_scope.hpp>
 
+#include "aliasing.hpp"
 #include "domino/schedule.hpp"
 #include "layers/column_problems.hpp"
 #include "layers/mlp_parts.hpp"
@@ -22,25 +23,31 @@ bool may_train(const Block& block) {
            any_gradient(block.columns()) || any_gradient({&block.row(), 1});
 }
 
-/// Refuses blocks that are bound to one gradient, since the last to write it would erase the other's part.
+/// Refuses blocks whose gradients overlap, since the last to write would erase the other's part.
 void check_untied(const Check& check, const Stack& stack) {
-    using AddressAndBlock = std::pair<std::uintptr_t, std::size_t>;
-    std::vector<AddressAndBlock> gradients;
+    struct Gradient {
+        std::uintptr_t begin;
+        const TensorView* view;
+        std::size_t block;
+    };
+    std::vector<Gradient> gradients;
     for (std::size_t index = 0; index < stack.blocks.size(); ++index) {
         for (const LayerState* layer : stack.blocks[index].layers) {
             for (const Parameter& parameter : layer->parameters()) {
-                if (parameter.gradient.element_count() > 0) {
-                    gradients.emplace_back(reinterpret_cast<std::uintptr_t>(parameter.gradient.data()),
-                                           index);
+                if (const TensorView& view = parameter.gradient; view.element_count() > 0) {
+                    gradients.push_back({reinterpret_cast<std::uintptr_t>(view.data()), &view, index});
                 }
             }
         }
     }
-    std::ranges::sort(gradients);
-    const auto tied = std::ranges::adjacent_find(gradients, {}, &AddressAndBlock::first);
-    if (tied != gradients.end()) {
-        check.fail("blocks {} and {} share a gradient: zero it beforehand, and pass accumulate",
-                   tied[0].second, tied[1].second);
+    std::ranges::sort(gradients, {}, &Gradient::begin);
+    for (auto first = gradients.begin(); first != gradients.end(); ++first) {
+        const std::uintptr_t end = first->begin + extent_in_bytes(*first->view);
+        for (auto second = first + 1; second != gradients.end() && second->begin < end; ++second) {
+            check.that(!overlap(*first->view, *second->view),
+                       "blocks {} and {} share a gradient: zero it beforehand, and pass accumulate",
+                       std::min(first->block, second->block), std::max(first->block, second->block));
+        }
     }
 }
 
