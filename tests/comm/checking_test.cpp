@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include <weft/norm.hpp>
 #include <weft/objects.hpp>
 #include <weft/pipeline.hpp>
 #include <weft/tensor_lists.hpp>
@@ -135,6 +136,12 @@ TEST_CASE("The checking mode compares pipelines, whose messages and flags are no
     CHECK_THROWS_NAMING(
         make_reduce_scatter_pipeline(world(), x, stream, {.overlap = either(Overlap::ring, Overlap::peer)}),
         InvalidArgument, difference("overlap ring", "overlap peer"));
+
+    const Tensor weight({8}, DType::f32, stream);
+    const NormTensors norm{.kind = either(NormKind::rms, NormKind::layer), .weight = weight};
+    CHECK_THROWS_NAMING(
+        reduce_and_norm_forward(world(), x, norm, x, stream, {.sequence_parallel = false, .inference = true}),
+        InvalidArgument, difference("an RMSNorm", "a LayerNorm"));
 }
 
 TEST_CASE("One rank's option or environment turns the checking mode on for all", "[comm][checking]") {

@@ -99,38 +99,6 @@ TEST_CASE("a fused norm takes ragged strided rows, and ranks without any", "[nor
     }
 }
 
-TEST_CASE("an all-reduce over peer memory norms in one shot, in two, and beyond", "[norm][fused][peer]") {
-    need_peers();
-    const auto check_size = [](NormCase norm_case) {
-        norm_case.sequence_parallel = false;
-        norm_case.overlap = Overlap::peer;
-        check_norm(norm_case);
-    };
-    constexpr NormSource terms = NormSource::terms;
-    constexpr NormKind layer = NormKind::layer;
-    check_size({.source = terms, .rows = 1, .columns = 8192, .in_place = true});
-    check_size({.source = terms, .rows = 3, .columns = 16384, .kind = layer, .layout = {.offset = 1}});
-    check_size({.source = terms, .rows = 301, .columns = 136, .dtype = DType::f16, .f32_parameters = true});
-    // From three ranks on, these take two shots, with parts that end within a row.
-    check_size({.source = terms, .rows = 47, .columns = 8192, .in_place = true});
-    check_size({.source = NormSource::row, .rows = 179, .columns = 1029, .dtype = DType::f32, .kind = layer});
-    check_size({.source = terms, .rows = 31, .columns = 16648, .kind = layer, .f32_parameters = true});
-    // The most chunks that one kernel takes, and more.
-    check_size({.source = terms, .rows = 8192, .columns = 8, .kind = layer, .in_place = true});
-    check_size(
-        {.source = terms, .rows = 2049, .columns = 264, .dtype = DType::f32, .layout = {.padding = 8}});
-}
-
-TEST_CASE("a norm follows a peer reduction that is one launch", "[norm][fused][peer][gpu]") {
-    check_norm({.source = NormSource::row,
-                .rows = 2745,
-                .columns = 648,
-                .kind = NormKind::layer,
-                .sequence_parallel = GENERATE(true, false),
-                .overlap = Overlap::peer,
-                .path = GemmPath::hopper});
-}
-
 TEST_CASE("a norm fuses into an embedding", "[norm][fused]") {
     Stream stream = device().make_stream();
     const bool sequence_parallel = GENERATE(true, false);

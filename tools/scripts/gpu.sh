@@ -45,7 +45,7 @@ stage_tests() {
     for ranks in "${world_sizes[@]}"; do
         attempt "weft-tests on $ranks rank(s)" run_weft_tests "$ranks" cuda
     done
-    attempt "100,000 calls over peer memory" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
+    attempt "many calls over peer memory" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
     attempt "messages past 2^31 bytes" run_weft_tests 2 cuda "Messages past*"
 }
 

@@ -159,7 +159,7 @@ Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const Over
     }
     const bool is_scattered = tokens.spread() == Spread::scattered;
     const PipelineKind kind = is_scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
-    agree_on_pipeline(request, kind, tokens, job.y, stream);
+    agree_on_pipeline(request, kind, tokens, job.y, stream, job.norm);
     const Strategy strategy = choose_strategy(request, kind, tokens, row_bytes_of(job.y), stream);
     if (strategy.overlap == Overlap::peer) {
         const auto make = strategy.is_small_all_reduce ? small_all_reduce : peer_reduce;

@@ -49,7 +49,7 @@ RowBytes row_bytes_of(const TensorView& tensor) {
 }
 
 void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
-                       const TensorView& matrix, Stream& stream) {
+                       const TensorView& matrix, Stream& stream, const RowNorm& norm) {
     GroupState& group = tokens.group().state();
     if (!group.checks_calls()) {
         return;
@@ -61,7 +61,8 @@ void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const T
         call.compare({fmt::format("type {}", matrix.dtype()), fmt::format("{} tokens", tokens.total()),
                       fmt::format("{} features", matrix.size(1)),
                       fmt::format("shards of up to {} tokens", tokens.partition().largest_size()),
-                      fmt::format("overlap {}", overlaps.at(static_cast<std::size_t>(request.overlap)))});
+                      fmt::format("overlap {}", overlaps.at(static_cast<std::size_t>(request.overlap))),
+                      !norm ? "no norm" : (norm.centers ? "a LayerNorm" : "an RMSNorm")});
     }
 }
 

@@ -7,6 +7,7 @@
 
 #include <weft/pipeline.hpp>
 
+#include "norm/normed_sum.hpp"
 #include "pipeline/tokens.hpp"
 
 namespace weft::detail {
@@ -52,7 +53,7 @@ struct Strategy {
 /// In the checking mode, compares the ranks' pipelines, whose messages and flags are no collective calls.
 /// `matrix` has the features and the type of the rows that travel.
 void agree_on_pipeline(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
-                       const TensorView& matrix, Stream& stream);
+                       const TensorView& matrix, Stream& stream, const RowNorm& norm = {});
 
 /// The first call that considers peer memory sets it up, which waits on the host for all ranks.
 Strategy choose_strategy(const OverlapRequest& request, PipelineKind kind, const Tokens& tokens,
