@@ -77,7 +77,7 @@ void check_scheduled(const GemmCase& gemm_case, const std::vector<Range>& steps,
 
 }  // namespace
 
-TEST_CASE("gemm works through a schedule's rows in order", "[gemm][small]") {
+TEST_CASE("gemm works through a schedule's rows in order", "[gemm]") {
     Stream stream = device().make_stream();
     for (EpilogueCase epilogue : common_epilogues()) {
         for (const DType dtype : {DType::bf16, DType::f32}) {
@@ -90,7 +90,7 @@ TEST_CASE("gemm works through a schedule's rows in order", "[gemm][small]") {
     }
 }
 
-TEST_CASE("gemm runs the whole schedule even when there is nothing to multiply", "[gemm][small]") {
+TEST_CASE("gemm runs the whole schedule even when there is nothing to multiply", "[gemm]") {
     Stream stream = device().make_stream();
     for (const EpilogueCase& epilogue : common_epilogues()) {
         if (my_turn()) {

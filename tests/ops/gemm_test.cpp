@@ -43,7 +43,7 @@ TEST_CASE("gemm applies every activation's gradient", "[gemm]") {
     }
 }
 
-TEST_CASE("gemm takes each matrix in row-major or column-major order", "[gemm][small]") {
+TEST_CASE("gemm takes each matrix in row-major or column-major order", "[gemm]") {
     Stream stream = device().make_stream();
     for (const EpilogueCase& epilogue : common_epilogues()) {
         for (unsigned orders = 0; orders < 16; ++orders) {
@@ -59,7 +59,7 @@ TEST_CASE("gemm takes each matrix in row-major or column-major order", "[gemm][s
     }
 }
 
-TEST_CASE("gemm takes strided tensors", "[gemm][small]") {
+TEST_CASE("gemm takes strided tensors", "[gemm]") {
     Stream stream = device().make_stream();
     const Layout layouts[] = {
         {.padding = 8}, {.padding = 3}, {.column_major = true, .padding = 1}, {.step = 2}};
@@ -76,7 +76,7 @@ TEST_CASE("gemm takes strided tensors", "[gemm][small]") {
     }
 }
 
-TEST_CASE("gemm takes sizes of 0 and 1", "[gemm][small]") {
+TEST_CASE("gemm takes sizes of 0 and 1", "[gemm]") {
     Stream stream = device().make_stream();
     const GemmSize sizes[] = {{0, 16, 8}, {8, 0, 16}, {16, 8, 0}, {0, 0, 0},   {0, 8, 0},  {1, 16, 8},
                               {8, 1, 16}, {16, 8, 1}, {1, 1, 1},  {1, 8, 128}, {1, 9, 128}};
@@ -99,7 +99,7 @@ TEST_CASE("gemm takes ragged sizes of several blocks", "[gemm]") {
     }
 }
 
-TEST_CASE("gemm does not reuse a plan at a weaker alignment", "[gemm][small]") {
+TEST_CASE("gemm does not reuse a plan at a weaker alignment", "[gemm]") {
     Stream stream = device().make_stream();
     for (const EpilogueCase& epilogue : common_epilogues()) {
         if (!my_turn()) {
@@ -127,7 +127,7 @@ TEST_CASE("gemm is right with tuned plans", "[gemm]") {
                stream, every_path(/*tune=*/true));
 }
 
-TEST_CASE("gemm takes inputs that repeat elements", "[gemm][small]") {
+TEST_CASE("gemm takes inputs that repeat elements", "[gemm]") {
     Stream stream = device().make_stream();
     const auto [m, n, k] = aligned_size;
     for (const DType dtype : gemm_types) {

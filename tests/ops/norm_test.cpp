@@ -29,7 +29,7 @@ NormCase varied(NormCase norm_case, int turn) {
     return norm_case;
 }
 
-TEST_CASE("a norm of any width matches fp64", "[norm][small]") {
+TEST_CASE("a norm of any width matches fp64", "[norm]") {
     // Around a packet, a chunk, and what a warp and a whole block hold in registers.
     int turn = 0;
     for (const std::int64_t columns : {1, 7, 8, 264, 1024, 1032, 2051, 5120, 8192, 16384, 16392}) {
@@ -52,7 +52,7 @@ TEST_CASE("a norm takes any number of rows", "[norm]") {
     }
 }
 
-TEST_CASE("a norm takes any strides, and they do not change its bits", "[norm][small]") {
+TEST_CASE("a norm takes any strides, and they do not change its bits", "[norm]") {
     int turn = 0;
     for (const Layout& layout :
          {Layout{.column_major = true}, Layout{.padding = 8}, Layout{.step = 2}, Layout{.offset = 1}}) {

@@ -169,6 +169,11 @@ TEST_CASE("reserved staging serves every smaller step", "[peer]") {
               world(), stream)
             .check_step(50, stream);
     }
+    const Tensor narrow({3200, 1}, DType::f32, stream);  // As many bytes, and 3 MiB once its rows are padded.
+    compute_and_all_reduce(
+        world(), [](const PipelineStep& step) { fill(step.views[0], 1, step.stream); }, {narrow}, stream,
+        over_peers);
+    stream.synchronize();
     CHECK(memory->staging_bytes() == reserved);
 }
 

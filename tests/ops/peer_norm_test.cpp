@@ -27,7 +27,7 @@ TEST_CASE("an all-reduce over peer memory norms in one shot, in two, and beyond"
     check_size({.source = terms, .rows = 3, .columns = 16384, .kind = layer, .layout = {.offset = 1}});
     check_size({.source = terms, .rows = 301, .columns = 136, .dtype = DType::f16, .f32_parameters = true});
     check_size({.source = terms, .rows = 29, .columns = 2312, .kind = layer});  // Strips of unequal length.
-    // From three ranks on, these take two shots, with blocks' pieces that end within a row.
+    // On a GPU these take two shots, with blocks' pieces that end within a row.
     check_size({.source = terms, .rows = 47, .columns = 8192, .in_place = true});
     check_size({.source = NormSource::row, .rows = 179, .columns = 1029, .dtype = DType::f32, .kind = layer});
     check_size({.source = terms, .rows = 31, .columns = 16648, .kind = layer, .f32_parameters = true});

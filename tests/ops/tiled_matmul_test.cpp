@@ -60,7 +60,7 @@ TEST_CASE("tiled matmul is exact on integers, for grids of random sizes", "[tile
     }
 }
 
-TEST_CASE("tiled matmul takes any number of unequal tiles", "[tiled][small]") {
+TEST_CASE("tiled matmul takes any number of unequal tiles", "[tiled]") {
     Stream stream = device().make_stream();
     for (const DType dtype : gemm_types) {
         check_tiled({.m = {8, 24, 16, 40}, .n = {32, 8, 8, 16}, .k = {16, 72, 8, 24}, .dtype = dtype},
@@ -70,7 +70,7 @@ TEST_CASE("tiled matmul takes any number of unequal tiles", "[tiled][small]") {
     }
 }
 
-TEST_CASE("tiled matmul takes empty tiles", "[tiled][small]") {
+TEST_CASE("tiled matmul takes empty tiles", "[tiled]") {
     Stream stream = device().make_stream();
     for (const bool accumulate : {false, true}) {
         check_tiled({.m = {8, 0, 16}, .n = {0, 24}, .k = {16, 0, 8}, .accumulate = accumulate}, stream);
@@ -80,7 +80,7 @@ TEST_CASE("tiled matmul takes empty tiles", "[tiled][small]") {
     }
 }
 
-TEST_CASE("tiled matmul takes strided and adjacent tiles", "[tiled][small]") {
+TEST_CASE("tiled matmul takes strided and adjacent tiles", "[tiled]") {
     Stream stream = device().make_stream();
     const TileStorage storages[] = {
         column_major_tiles,

@@ -26,17 +26,17 @@ __device__ __forceinline__ std::uint64_t nanoseconds_now() {
     return now;
 }
 
-/// Returns once has_come(), which looks for `epoch` in `flag`, is true; or once the job has failed, and the
-/// kernel's results no longer count.
+/// Returns true once has_come(), which looks for `epoch` in `flag`, is; or false once the job has failed, and
+/// the kernel's results no longer count.
 template <class HasCome>
-__device__ __forceinline__ void await(const HasCome& has_come, const void* flag, std::uint32_t epoch,
+__device__ __forceinline__ bool await(const HasCome& has_come, const void* flag, std::uint32_t epoch,
                                       const WaitLimit& limit) {
     // A check reads host memory, which is slow while copies fill the link, and the flag goes unwatched.
     constexpr std::uint64_t between_checks = 10'000'000;
     constexpr std::uint64_t longest_lap = 100'000'000;  // More is a jump of the clock.
     constexpr std::uint64_t host_must_answer_within = 30'000'000'000;
     if (has_come()) {
-        return;
+        return true;
     }
     std::uint64_t checked_at = nanoseconds_now();
     std::uint64_t waited = 0;
@@ -49,7 +49,7 @@ __device__ __forceinline__ void await(const HasCome& has_come, const void* flag,
         checked_at = now;
         waited += lap < longest_lap ? lap : longest_lap;
         if (*static_cast<const volatile std::uint32_t*>(limit.abort) != 0) {
-            return;
+            return false;
         }
         if (waited > limit.nanoseconds) {
             *static_cast<volatile std::uint64_t*>(limit.overdue) = name_wait(flag, epoch);
@@ -59,6 +59,7 @@ __device__ __forceinline__ void await(const HasCome& has_come, const void* flag,
             }
         }
     }
+    return true;
 }
 
 /// Awaits the flag's rise to `epoch`, after which this thread sees what was written before it. TMA loads need

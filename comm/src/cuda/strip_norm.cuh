@@ -18,13 +18,16 @@ __device__ __forceinline__ uint2 load_sum_and_tag(const std::uint64_t* word) {
 
 /// Out of line, since the usual path pays for all code that it jumps over.
 inline __device__ __noinline__ float await_late_sum(const std::uint64_t* word, std::uint32_t tag,
-                                                    WaitLimit limit) {
+                                                    Control* own, WaitLimit limit) {
+    volatile std::uint32_t& gave_up = own->gave_up_on_sums;
     uint2 seen{};
-    await([&] { return (seen = load_sum_and_tag(word)).y == tag; }, word, tag, limit);
+    if (gave_up == 0 && !await([&] { return (seen = load_sum_and_tag(word)).y == tag; }, word, tag, limit)) {
+        gave_up = 1;
+    }
     return __uint_as_float(seen.x);
 }
 
-__device__ __forceinline__ float await_sum(const std::uint64_t* word, std::uint32_t tag,
+__device__ __forceinline__ float await_sum(const std::uint64_t* word, std::uint32_t tag, Control* own,
                                            const WaitLimit& limit) {
     constexpr int quick_tries = 32;
 #pragma unroll 1
@@ -33,7 +36,7 @@ __device__ __forceinline__ float await_sum(const std::uint64_t* word, std::uint3
             return __uint_as_float(seen.x);
         }
     }
-    return await_late_sum(word, tag, limit);
+    return await_late_sum(word, tag, own, limit);
 }
 
 /// A SmallReducer's Norm. All the lanes of a warp call it together. A warp notes all its totals before any
@@ -157,11 +160,12 @@ private:
     }
 
     __device__ __forceinline__ float mean_of_words(int first) const {
-        const std::uint64_t* words = &job_.controls[job_.rank]->chunk_sums[first];
+        Control* const own = job_.controls[job_.rank];
+        const std::uint64_t* words = &own->chunk_sums[first];
         float sum = 0;
 #pragma unroll 1
         for (int chunk = chunk_lane(); chunk < layout_.chunks_per_row; chunk += chunk_packets) {
-            sum += await_sum(&words[chunk], tag_, team_.limit);
+            sum += await_sum(&words[chunk], tag_, own, team_.limit);
         }
         return sum_over_lanes(sum) / static_cast<float>(job_.columns);
     }

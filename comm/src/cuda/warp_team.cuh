@@ -13,8 +13,8 @@ namespace weft::detail {
 
 constexpr int reduce_threads = reduce_block_warps * chunk_packets;
 
-/// How a WarpTeam reaches a lane's packets of a strip, of which `left` columns lie from `first` on. What it
-/// holds has been rounded to the matrix's type.
+/// How a WarpTeam reaches a lane's packets of a strip, of which `first.count` columns lie from `first` on.
+/// What it holds has been rounded to the matrix's type.
 template <class T>
 struct StripAccess : RowAccess<T> {
     using Raw = typename RowAccess<T>::Raw;

@@ -241,15 +241,21 @@ void Communicator::start_teardown(bool abort) noexcept {
         return;
     }
     const Job& job = *roster_->job;
+    const int gpu = job.device().location().index;
     try {
+        if (lasting_graph_) {
+            // NCCL's teardown waits for this. Apart from it, since an abort must not wait for a lock of the
+            // driver's that a thread holds behind the stuck call.
+            run_detached([graph = lasting_graph_.release(), gpu] {
+                const CurrentGpu current(gpu);
+                const OutsideCapture outside;
+                cudaGraphDestroy(graph);
+            });
+        }
         teardown_ = run_detached([communicator = std::exchange(handle_, nullptr), word = replays_.take_word(),
-                                  graph = lasting_graph_.release(), abort,
-                                  gpu = job.device().location().index, timeout = job.timeout()] {
+                                  abort, gpu, timeout = job.timeout()] {
             const CurrentGpu current(gpu);
             const OutsideCapture outside;
-            if (graph != nullptr) {
-                cudaGraphDestroy(graph);  // NCCL waits for it.
-            }
             if (!abort && finalize(communicator, timeout)) {
                 ncclCommDestroy(communicator);
             } else {

@@ -51,6 +51,9 @@ struct Control {
     ProbeWords probe;
     /// For a norm in the small all-reduce: each chunk's sum of squares, and then each one's sum.
     std::array<std::uint64_t, std::size_t{2} * most_reduce_chunks> chunk_sums;
+    /// Set for good once a wait for those has seen that the job failed. A warp has hundreds of such waits,
+    /// and each would take milliseconds to find that out.
+    std::uint32_t gave_up_on_sums;
 
     static std::unique_ptr<Control> initial();
 };

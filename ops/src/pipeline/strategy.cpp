@@ -142,7 +142,8 @@ void reserve_overlap(const Group& group, const Shape& whole, DType dtype, Stream
     memory->reserve(group, PeerMemory::Kind::gather, 2, shard_bytes, stream);
     memory->reserve(group, PeerMemory::Kind::scatter, 1, shard_bytes, stream);
     if (memory->absent() == nullptr) {
-        memory->reserve_small(group, tokens.total() * detail::chunked_row_bytes(whole[-1], dtype), stream);
+        // Rows are padded there, so a smaller tensor of narrower rows can need the most that there is.
+        memory->reserve_small(group, detail::small_reduce_bytes, stream);
     }
 }
 

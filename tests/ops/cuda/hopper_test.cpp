@@ -96,7 +96,7 @@ void check_hopper(const TiledCase& tiled_case, Stream& stream) {
 
 }  // namespace
 
-TEST_CASE("the Hopper kernel multiplies in every layout", "[gpu][hopper][small]") {
+TEST_CASE("the Hopper kernel multiplies in every layout", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     // One tile; then odd and even counts of row blocks and column panels, with ragged edges and short and
     // long k.
@@ -116,7 +116,7 @@ TEST_CASE("the Hopper kernel multiplies in every layout", "[gpu][hopper][small]"
     }
 }
 
-TEST_CASE("the Hopper kernel applies the common epilogues at ragged edges", "[gpu][hopper][small]") {
+TEST_CASE("the Hopper kernel applies the common epilogues at ragged edges", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     for (const GemmSize size : {GemmSize{128, 256, 64}, {65, 8, 9}, {300, 392, 330}, {33, 136, 72}}) {
         for (const EpilogueCase& epilogue : common_epilogues()) {
@@ -151,7 +151,7 @@ TEST_CASE("the Hopper kernel runs several waves of thin tiles, to the same bits"
     }
 }
 
-TEST_CASE("one cluster takes all tiles in turn under a small budget of SMs", "[gpu][hopper][small]") {
+TEST_CASE("one cluster takes all tiles in turn under a small budget of SMs", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     for (const int max_sms : {1, 2}) {
         for (const EpilogueCase& epilogue : common_epilogues()) {
@@ -193,7 +193,7 @@ TEST_CASE("the Hopper kernel runs several waves of full tiles", "[gpu][hopper][l
                  stream);
 }
 
-TEST_CASE("the Hopper kernel multiplies grids of tiles in one launch", "[gpu][hopper][small]") {
+TEST_CASE("the Hopper kernel multiplies grids of tiles in one launch", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     const TiledCase grids[] = {
         {.m = {300}, .n = {264, 8, 128}, .k = {200}},
@@ -219,7 +219,7 @@ TEST_CASE("the Hopper kernel multiplies grids of tiles in one launch", "[gpu][ho
     }
 }
 
-TEST_CASE("the decode kernel takes 1 to 64 rows, to the same bits", "[gpu][hopper][decode][small]") {
+TEST_CASE("the decode kernel takes 1 to 64 rows, to the same bits", "[gpu][hopper][decode]") {
     Stream stream = stream_on_hopper();
     for (const std::int64_t m : {1, 7, 16, 17, 33, 64}) {
         for (const EpilogueCase& epilogue : common_epilogues()) {
@@ -241,7 +241,7 @@ TEST_CASE("the decode kernel takes a real model's widths", "[gpu][hopper][decode
     check_hopper(make_case({7, 20'008, 136}, {}, forward), stream, /*repeats=*/3);
 }
 
-TEST_CASE("Hopper launches that follow one another see each other's results", "[gpu][hopper][small]") {
+TEST_CASE("Hopper launches that follow one another see each other's results", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     constexpr std::int64_t width = 768;
     constexpr std::int64_t shift = 131;
@@ -273,7 +273,7 @@ TEST_CASE("Hopper launches that follow one another see each other's results", "[
     }
 }
 
-TEST_CASE("a Hopper launch sees the weights that the launch before it wrote", "[gpu][hopper][small]") {
+TEST_CASE("a Hopper launch sees the weights that the launch before it wrote", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     const Matrix left = random_integers(512, 128, -1, 1, 1);
     const Matrix right = random_integers(128, 512, -1, 1, 2);
@@ -293,7 +293,7 @@ TEST_CASE("a Hopper launch sees the weights that the launch before it wrote", "[
     }
 }
 
-TEST_CASE("operands that the Hopper kernels cannot take fall back", "[gpu][hopper][small]") {
+TEST_CASE("operands that the Hopper kernels cannot take fall back", "[gpu][hopper]") {
     Stream stream = stream_on_hopper();
     const GemmCase cases[] = {{.size = {128, 128, 64}, .dtype = DType::f32},
                               {.size = {128, 128, 64}, .shifted = "b"},

@@ -103,6 +103,7 @@ struct Ring {
     __device__ __forceinline__ void read_stage(Cursor& at, const Read& read) {
         full[at.stage].wait(at.parity);
         read(shared_address(memory.data()) + at.stage * StageBytes);
+        finish_shared_reads();
         __syncwarp();
         release(at.stage);
         at.advance();

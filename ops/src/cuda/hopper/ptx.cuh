@@ -190,6 +190,11 @@ __device__ __forceinline__ void show_to_copy_engine() {
     asm volatile("fence.proxy.async;" ::: "memory");
 }
 
+/// Orders this thread's reads of shared memory before TMA's later writes to it.
+__device__ __forceinline__ void finish_shared_reads() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 /// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void store_matrices(std::uint32_t row_address, const std::uint32_t* fragments) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
