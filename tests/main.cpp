@@ -125,7 +125,8 @@ std::vector<std::string> without_gpu_tests(const std::vector<std::string>& selec
 int run_tests(Catch::Session& session, int rank) {
     const Catch::Config& config = session.config();
     const auto selected = Catch::filterTests(Catch::getAllTestCasesSorted(config), config.testSpec(), config);
-    if (selected.empty()) {
+    const bool selects_later = session.configData().filenamesAsTags;  // Catch2 adds those tags as it runs.
+    if (selected.empty() && !selects_later) {
         return refuse(rank, "no test matches the selection");
     }
     std::size_t left_to_run = selected.size();
@@ -148,7 +149,7 @@ int run_tests(Catch::Session& session, int rank) {
     data.reporterName = "ranks";
 #endif
     session.useConfigData(data);
-    const bool catch_failed = left_to_run > 0 && session.run() != 0;
+    const bool catch_failed = (left_to_run > 0 || selects_later) && session.run() != 0;
     return std::max(scoreboard().finish_run(), catch_failed ? 1 : 0);
 }
 

@@ -152,9 +152,9 @@ launch() {
         mpirun --oversubscribe --bind-to none -np "$ranks" "$@" </dev/null
 }
 
-# under_mps RANKS SECONDS PROGRAM [ARGUMENT...]: as launch, with the ranks of one GPU running at once. Uses the
-# daemon that CUDA_MPS_PIPE_DIRECTORY names, or else one of its own.
-under_mps() (
+# with_mps PROCESSES COMMAND...: gives each of the command's processes an equal share of a GPU, so that they run at
+# once. Uses the daemon that CUDA_MPS_PIPE_DIRECTORY names, or else one of its own.
+with_mps() (
     if [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} ]]; then
         CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d)
         export CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
@@ -162,8 +162,11 @@ under_mps() (
         trap 'echo quit | timeout 60 nvidia-cuda-mps-control; rm -r "$CUDA_MPS_PIPE_DIRECTORY"' EXIT
     fi
     gpus=$(gpu_count)
-    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((100 / (($1 + gpus - 1) / gpus))) launch "$@"
+    CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=$((100 / (($1 + gpus - 1) / gpus))) "${@:2}"
 )
+
+# under_mps RANKS SECONDS PROGRAM [ARGUMENT...]: as launch, with the ranks of one GPU running at once.
+under_mps() { with_mps "$1" launch "$@"; }
 
 # run_weft_tests RANKS DEVICE [ARGUMENT...]. Without MPS, ranks that share a GPU take turns on it, and a collective
 # over NCCL takes a turn for each hop.

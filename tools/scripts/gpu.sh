@@ -11,7 +11,7 @@ Stages (all by default):
   programs   the tests that need a process of their own
   tools      the quick end-to-end tests of the tools
   llama      the example against transformers, on a generated model; needs transformers
-  sanitizer  the small GEMM and norm tests under compute-sanitizer's memcheck
+  sanitizer  weft-tests at 1 and 2 ranks under compute-sanitizer's memcheck
   bench      the benchmarks of one rank, and of 4 under MPS
   pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
 
@@ -73,9 +73,30 @@ stage_llama() {
         --build-dir "$build_dir" --device cuda
 }
 
+# memcheck RANKS JOBS: deals the test files out to jobs that run side by side, since memcheck is slow on the host.
+# Failed CUDA calls are no errors here: tests run out of memory on purpose.
+memcheck() {
+    local ranks=$1 jobs=$2 file job=0 selections=() started=() status=0
+    while read -r file; do
+        selections[job]+="${selections[job]:+,}[#${file%.cpp}]~[.]"
+        job=$(((job + 1) % jobs))
+    done < <(find tests -name '*_test.cpp' -printf '%f\n' | sort -u)
+    for job in "${!selections[@]}"; do
+        launch "$ranks" 1800 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
+            --kernel-name-exclude kns=nccl "$bin/weft-tests" --device cuda --keep-going -# "${selections[job]}" \
+            >"$results/memcheck-$ranks-$job.log" 2>&1 &
+        started+=($!)
+    done
+    for job in "${!started[@]}"; do
+        wait "${started[job]}" || status=1
+        cat "$results/memcheck-$ranks-$job.log"
+    done
+    return "$status"
+}
+
 stage_sanitizer() {
-    attempt memcheck timeout 900 compute-sanitizer --tool memcheck --error-exitcode 1 \
-        "$bin/weft-tests" --device cuda "[small]"
+    attempt "memcheck on 1 rank" memcheck 1 8
+    attempt "memcheck on 2 ranks" with_mps 8 memcheck 2 4
 }
 
 stage_bench() {
