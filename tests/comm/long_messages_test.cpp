@@ -41,36 +41,50 @@ bool is_message(std::string_view message, int factor) {
     return message.size() == message_bytes;
 }
 
-}  // namespace
-
-TEST_CASE("Messages past 2^31 bytes arrive whole", "[.][large]") {
-    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
+void check_collectives(const Device& where) {
     const bool sends = world().rank() == 0;
     std::string host(message_bytes, '\0');
     const TensorView on_host(host.data(), DType::u8, {std::ssize(host)}, Location{});
+    Stream stream = where.make_stream();
+    const Tensor tensor(on_host.shape(), DType::u8, stream);
+    const auto holds_message = [&](int factor) {
+        copy_to_host(tensor, on_host, stream);
+        return is_message(host, factor);
+    };
+    write_message(host, sends ? 1 : 0);
+    copy_from_host(on_host, tensor, stream);
+    sends ? world().send(tensor, 1, stream) : world().receive(tensor, 0, stream);
+    CHECK(holds_message(1));
+    world().all_reduce(tensor, tensor, stream);
+    CHECK(holds_message(2));
+    world().reduce(tensor, tensor, 1, stream);
+    world().broadcast(tensor, 1, stream);
+    CHECK(holds_message(4));
+}
 
-    write_message(host, 1);
-    if (const auto gathered = gather_bytes(world(), sends ? std::string_view(host) : "tail", 1); !sends) {
+}  // namespace
+
+TEST_CASE("Messages past 2^31 bytes arrive whole as tensors", "[.][large]") {
+    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
+    check_collectives(device());
+}
+
+TEST_CASE("Messages past 2^31 bytes arrive whole as host tensors beside a GPU", "[.][large][gpu]") {
+    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
+    check_collectives(context().host_device());
+}
+
+TEST_CASE("Messages past 2^31 bytes arrive whole as byte strings", "[.][large]") {
+    WEFT_SKIP_UNLESS(world().size() == 2, "needs exactly two ranks");
+    const bool sends = world().rank() == 0;
+    std::string message = "tail";
+    if (sends) {
+        message.resize(message_bytes);
+        write_message(message, 1);
+    }
+    if (const auto gathered = gather_bytes(world(), message, 1); !sends) {
         CHECK(is_message(gathered.front(), 1));
         CHECK(gathered.back() == "tail");
-    }
-
-    for (const Device& each : transport_devices()) {
-        Stream stream = each.make_stream();
-        const Tensor tensor(on_host.shape(), DType::u8, stream);
-        const auto holds_message = [&](int factor) {
-            copy_to_host(tensor, on_host, stream);
-            return is_message(host, factor);
-        };
-        write_message(host, sends ? 1 : 0);
-        copy_from_host(on_host, tensor, stream);
-        sends ? world().send(tensor, 1, stream) : world().receive(tensor, 0, stream);
-        CHECK(holds_message(1));
-        world().all_reduce(tensor, tensor, stream);
-        CHECK(holds_message(2));
-        world().reduce(tensor, tensor, 1, stream);
-        world().broadcast(tensor, 1, stream);
-        CHECK(holds_message(4));
     }
 }
 

@@ -24,6 +24,15 @@ void check_mpi(int status, const Operation& operation) {
     }
 }
 
+/// At a slow 100 MB/s. MPI may move only a few fragments a poll, so sleeping meanwhile would throttle it.
+std::chrono::nanoseconds time_to_move(std::span<const Message> messages) {
+    std::chrono::nanoseconds time{};
+    for (const Message& message : messages) {
+        time += message.bytes * std::chrono::nanoseconds(10);
+    }
+    return time;
+}
+
 /// The requests of one exchange. Used on the progress thread alone.
 class Requests {
 public:
@@ -145,7 +154,7 @@ public:
         const std::shared_lock lock = keep_open(deadline.operation());
         Requests requests(deadline);
         bool posted = false;
-        session_->poll([&] {
+        const auto step = [&] {
             try {
                 if (!std::exchange(posted, true)) {
                     post(receives, /*is_receive=*/true, tag, requests);
@@ -156,7 +165,8 @@ public:
                 requests.abandon();
                 throw;
             }
-        });
+        };
+        session_->poll(step, time_to_move(sends) + time_to_move(receives));
     }
 
     int await_sender(int tag, const Deadline& deadline) override {

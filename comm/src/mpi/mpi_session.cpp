@@ -1,5 +1,6 @@
 #include "mpi/mpi_session.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include <mpi.h>
@@ -89,11 +90,11 @@ MpiSession::~MpiSession() {
     }
 }
 
-void MpiSession::poll(const std::function<bool()>& step) {
+void MpiSession::poll(const std::function<bool()>& step, std::chrono::nanoseconds busy_for) {
     std::future<void> finished;
     {
         const std::lock_guard lock(mutex_);
-        new_tasks_.push_back({&step, {}});
+        new_tasks_.push_back({&step, Clock::now() + busy_for, {}});
         finished = new_tasks_.back().finished.get_future();
     }
     wake_.notify_one();
@@ -115,10 +116,11 @@ bool MpiSession::advance(Task& task) {
 
 void MpiSession::make_progress() {
     std::list<Task> tasks;
-    Clock::time_point last_arrival = Clock::now();
     const auto has_news = [this] { return stopping_ || !new_tasks_.empty(); };
     while (true) {
-        const Clock::duration pause = polling_pause(Clock::now() - last_arrival);
+        const auto busiest = std::ranges::max_element(tasks, {}, &Task::busy_until);
+        const Clock::duration pause =
+            tasks.empty() ? Clock::duration::zero() : polling_pause(Clock::now() - busiest->busy_until);
         {
             std::unique_lock lock(mutex_);
             if (tasks.empty()) {
@@ -129,10 +131,7 @@ void MpiSession::make_progress() {
             if (stopping_) {
                 return;
             }
-            if (!new_tasks_.empty()) {
-                tasks.splice(tasks.end(), new_tasks_);
-                last_arrival = Clock::now();
-            }
+            tasks.splice(tasks.end(), new_tasks_);
         }
         for (auto task = tasks.begin(); task != tasks.end();) {
             task = advance(*task) ? tasks.erase(task) : std::next(task);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <future>
@@ -26,8 +27,9 @@ public:
     ~MpiSession();
 
     /// Calls `step` on the progress thread until it returns true or throws, and waits for that. Steps take
-    /// turns, so one must never block, and must throw once its deadline has passed.
-    void poll(const std::function<bool()>& step);
+    /// turns, so one must never block, and must throw once its deadline has passed. For `busy_for`, the
+    /// thread does not sleep between turns.
+    void poll(const std::function<bool()>& step, std::chrono::nanoseconds busy_for = {});
 
     /// Whether the other ranks can be expected to finalise too. The last Context to leave decides.
     void set_peers_in_step(bool in_step) { peers_in_step_ = in_step; }
@@ -35,6 +37,7 @@ public:
 private:
     struct Task {
         const std::function<bool()>* step;
+        std::chrono::steady_clock::time_point busy_until;
         std::promise<void> finished;
     };
 
