@@ -11,6 +11,7 @@
 #include "backend.hpp"
 #include "check.hpp"
 #include "gemm/problem_views.hpp"
+#include "scalar.hpp"
 
 namespace weft::detail {
 
@@ -33,7 +34,9 @@ std::vector<Buffer> relocate(std::vector<TensorView*> views, Stream& stream) {
         for (; last != views.end() && address_of(*last) <= end; ++last) {
             end = std::max(end, address_of(*last) + extent_in_bytes(**last));
         }
-        auto* base = static_cast<std::byte*>(buffers.emplace_back(end - begin, stream).data());
+        // cuBLASLt reads the whole aligned vector that holds a matrix's last element.
+        const std::int64_t bytes = ceil_div(end - begin, alignment) * alignment;
+        auto* base = static_cast<std::byte*>(buffers.emplace_back(bytes, stream).data());
         for (; first != last; ++first) {
             TensorView& view = **first;
             view = TensorView(base + (address_of(&view) - begin), view.dtype(), view.shape(), view.strides(),
