@@ -6,7 +6,7 @@ source "$(dirname "$0")/common.sh"
 
 usage="usage: $0 [--no-build] [--ranks \"1 2 3 4 8\"] [--results FOLDER] [STAGE...]
 Stages (all by default):
-  tests      weft-tests at each world size, under MPS where ranks share a GPU, and its two long tests
+  tests      weft-tests at each world size, under MPS where ranks share a GPU, and its long tests
   turns      the layers over peer memory, and in a graph, without MPS, so that ranks that share a GPU take turns
   programs   the tests that need a process of their own
   tools      the quick end-to-end tests of the tools
@@ -46,6 +46,7 @@ stage_tests() {
         attempt "weft-tests on $ranks rank(s)" run_weft_tests "$ranks" cuda
     done
     attempt "many calls over peer memory" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
+    attempt "fused norms on a few SMs" with_mps 16 launch 2 300 "$bin/weft-tests" --device cuda "[norm][fused][peer]"
     attempt "messages past 2^31 bytes" run_weft_tests 2 cuda "Messages past*"
 }
 

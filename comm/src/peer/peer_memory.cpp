@@ -127,7 +127,19 @@ void PeerMemory::connect(GroupState& group) {
     if (!absent_) {
         const std::vector<int> opinions = group.gather_values(peer_operation_name, has_slow_links_ ? 1 : 0);
         has_slow_links_ = std::ranges::max(opinions) != 0;
+        agree_on_reduce_grid(group);
     }
+}
+
+void PeerMemory::agree_on_reduce_grid(GroupState& group) {
+    if (lane_.device().kind() != DeviceKind::cuda) {
+        return;
+    }
+    // A norm's blocks wait for each other, so each needs an SM, and MPS or MIG may leave a rank few.
+    const int sms = std::ranges::min(group.gather_values(peer_operation_name, backend_->sm_count()));
+    // On a shared GPU the blocks that wait must leave whole groups of SMs to the GEMM of a rank that is late.
+    const int blocks = std::min(sms, 2 * most_reduce_blocks / ranks_per_gpu_);
+    reduce_grid_ = {std::clamp(blocks, 1, most_reduce_blocks), reduce_block_warps};
 }
 
 void PeerMemory::follow_on_lane(const Channel& channel) {
@@ -251,10 +263,6 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
     const std::int64_t inbox_bytes = small_.region.bytes / 2;
     Check(peer_operation_name, stream.device())
         .that(small_inbox_bytes(bytes) <= inbox_bytes, "{} is too large for the small all-reduce", term);
-    // On a shared GPU the blocks that wait must leave whole groups of SMs to the GEMM of a rank that is late.
-    const int blocks = std::clamp(2 * most_reduce_blocks / ranks_per_gpu_, 1, most_reduce_blocks);
-    const ReduceGrid grid =
-        stream.device().kind() == DeviceKind::cuda ? ReduceGrid{blocks, reduce_block_warps} : ReduceGrid{};
     SmallAllReduce job{.term = MatrixRef(term),
                        .bias = MatrixRef(bias),
                        .residual = MatrixRef(residual),
@@ -262,7 +270,7 @@ void PeerMemory::small_all_reduce(const TensorView& term, const TensorView& bias
                        .norm = norm,
                        .rows = static_cast<int>(term.size(0)),
                        .columns = static_cast<int>(term.size(1)),
-                       .layout = {term.size(0), term.size(1), term.dtype(), grid, roster_->size()},
+                       .layout = {term.size(0), term.size(1), term.dtype(), reduce_grid_, roster_->size()},
                        .rank = roster_->rank,
                        .size = roster_->size(),
                        .inbox_bytes = inbox_bytes};

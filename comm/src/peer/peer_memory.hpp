@@ -101,6 +101,7 @@ public:
 
 private:
     void connect(GroupState& group);
+    void agree_on_reduce_grid(GroupState& group);
     void grow(const Group& group, Channel& channel, std::int64_t bytes, const Stream& stream);
     void grow(const Group& group, Kind kind, int index, std::int64_t shard_bytes, const Stream& stream);
     Control* control(int rank) const { return reinterpret_cast<Control*>(controls_.of(rank)); }
@@ -112,6 +113,7 @@ private:
     std::unique_ptr<PeerBackend> backend_;
     std::shared_ptr<AbsentPeers> absent_;
     int ranks_per_gpu_;
+    ReduceGrid reduce_grid_;
     std::string why_unavailable_;
     bool has_slow_links_ = false;
     Farewell farewell_;
