@@ -123,21 +123,15 @@ std::vector<std::string> without_gpu_tests(const std::vector<std::string>& selec
 }
 
 int run_tests(Catch::Session& session, int rank) {
-    const Catch::Config& config = session.config();
-    const auto selected = Catch::filterTests(Catch::getAllTestCasesSorted(config), config.testSpec(), config);
-    const bool selects_later = session.configData().filenamesAsTags;  // Catch2 adds those tags as it runs.
-    if (selected.empty() && !selects_later) {
-        return refuse(rank, "no test matches the selection");
-    }
-    std::size_t left_to_run = selected.size();
     Catch::ConfigData data = session.configData();
     if (!on_gpu()) {
-        for (const auto& test : selected) {
+        const Catch::Config& config = session.config();
+        for (const auto& test :
+             Catch::filterTests(Catch::getAllTestCasesSorted(config), config.testSpec(), config)) {
             if (test.getTestCaseInfo().tagsAsString().find("[gpu]") != std::string::npos) {
                 scoreboard().start_test(test.getTestCaseInfo().name);
                 scoreboard().note_skip("needs a GPU");
                 scoreboard().finish_test();
-                --left_to_run;
             }
         }
         data.testsOrTags = without_gpu_tests(data.testsOrTags);
@@ -149,7 +143,10 @@ int run_tests(Catch::Session& session, int rank) {
     data.reporterName = "ranks";
 #endif
     session.useConfigData(data);
-    const bool catch_failed = (left_to_run > 0 || selects_later) && session.run() != 0;
+    const bool catch_failed = session.run() != 0;
+    if (scoreboard().is_empty()) {  // Only now known, since Catch2 adds the tags of -# as it runs.
+        return refuse(rank, "no test matches the selection");
+    }
     return std::max(scoreboard().finish_run(), catch_failed ? 1 : 0);
 }
 

@@ -1,4 +1,3 @@
-
 #include "comm/fixtures.hpp"
 #include "support/hold_up.hpp"
 #include "support/trace_file.hpp"

@@ -20,6 +20,7 @@ public:
     /// Collective.
     void finish_test();
 
+    bool is_empty() const { return passed_ + failed_ + skipped_ == 0; }
     /// Prints the totals, and returns the exit status.
     int finish_run() const;
 
