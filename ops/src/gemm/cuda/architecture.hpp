@@ -6,6 +6,8 @@
 
 namespace weft::detail {
 
+struct GroupedProduct;
+
 /// Weft's own GEMM kernels for one GPU, loaded. Nothing else asks which architecture a GPU has.
 class ArchitectureKernels {
 public:
@@ -22,6 +24,9 @@ public:
 
     /// For a simplified problem with no empty axis. The plans borrow this.
     virtual Offer offer(const GemmProblem& problem, const Device& device) = 0;
+
+    /// For a product that is not empty. Returns false, having queued nothing, if it does not suit the kernels.
+    virtual bool run(const GroupedProduct& product, Stream& stream) = 0;
 };
 
 // One for each architecture. Each gives null for another GPU, or if the build or the driver cannot run its

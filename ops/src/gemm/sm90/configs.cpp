@@ -113,10 +113,10 @@ EpilogueKind epilogue_kind(const GemmProblem& problem, const Config& config) {
     return adds && !config.splits_k() && !staged_addend(problem) ? EpilogueKind::add : EpilogueKind::store;
 }
 
-StageLayout layout_for(const GemmProblem& problem, const Config& config, int common_rows) {
+StageLayout layout_for(EpilogueKind epilogue, const Config& config, int common_rows) {
     constexpr int largest_stage = own_bytes + panels_per_tile * panel_bytes;
     const int stage_bytes = own_bytes + common_rows * box_row_bytes;
-    const bool queues_saved = problem.epilogue<ActivationGradientEpilogue>() != nullptr;
+    const bool queues_saved = epilogue == EpilogueKind::activation_gradient;
     const int room = (config.shares_sm ? half_sm_stage_bytes : whole_sm_stage_bytes) -
                      (queues_saved ? saved_queue_bytes : 0);
     const int stages = std::min(room / stage_bytes, most_stages);

@@ -48,7 +48,7 @@ TensorView staged_addend(const GemmProblem& problem);
 EpilogueKind epilogue_kind(const GemmProblem& problem, const Config& config);
 
 /// `common_rows` is the longest that the common operand gets.
-StageLayout layout_for(const GemmProblem& problem, const Config& config, int common_rows);
+StageLayout layout_for(EpilogueKind epilogue, const Config& config, int common_rows);
 
 /// Every configuration that can run a simplified problem with no empty axis, the fastest by the model first.
 std::vector<Config> configs_for(const GemmProblem& problem, const GpuLimits& gpu);

@@ -33,6 +33,8 @@ struct FoldedColumnSum {
 };
 
 struct PersistentParams {
+    WEFT_HOST_DEVICE Activation epilogue_activation() const { return activation; }
+
     TileSource<most_tiles, most_tiles> source;
     /// The residual, or the d to accumulate into. Its pieces follow each Work's operands through the stages.
     CUtensorMap addend{};

@@ -7,8 +7,10 @@
 
 #include <weft/cuda_interop.hpp>
 
-#include "cuda/cuda_support.hpp"
+#include "gemm/sm90/cluster_launch.hpp"
 #include "gemm/sm90/cost_model.hpp"
+#include "gemm/sm90/grouped/launch.hpp"
+#include "gemm/sm90/streaming/plans.hpp"
 #include "kernels/support/packed_rows.hpp"
 
 namespace weft::detail::sm90 {
@@ -16,31 +18,6 @@ namespace weft::detail::sm90 {
 namespace {
 
 constexpr std::int64_t l2_bytes = std::int64_t{50} << 20;
-
-/// The launch of a kernel in clusters along x. It may start before the stream's previous kernel has ended.
-class ClusterLaunch {
-public:
-    ClusterLaunch(dim3 grid, int cluster_size, int threads, int shared_bytes, cudaStream_t stream)
-        : config_{grid,   dim3(threads),      static_cast<std::size_t>(shared_bytes),
-                  stream, attributes_.data(), 2} {
-        attributes_[0].id = cudaLaunchAttributeClusterDimension;
-        attributes_[0].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
-        attributes_[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attributes_[1].val.programmaticStreamSerializationAllowed = 1;
-    }
-    ClusterLaunch(const ClusterLaunch&) = delete;
-    ClusterLaunch& operator=(const ClusterLaunch&) = delete;
-
-    const cudaLaunchConfig_t* config() const { return &config_; }
-
-    void run(const void* kernel, void* params, const Device& device) const {
-        check_cuda(cudaLaunchKernelExC(&config_, kernel, &params), "the Hopper GEMM", device);
-    }
-
-private:
-    std::array<cudaLaunchAttribute, 2> attributes_{};
-    cudaLaunchConfig_t config_;
-};
 
 template <int Rows, int Depth>
 TileSource<Rows, Depth> source_for(const GemmProblem& problem, const Config& config, const Device& device) {
@@ -93,7 +70,7 @@ public:
                      .accumulate = problem.accumulate},
           shared_bytes_(row.most_shared_bytes),
           counters_(counters) {
-        constants_.layout = layout_for(problem, config, config.common_rows(constants_.order));
+        constants_.layout = layout_for(row.epilogue, config, config.common_rows(constants_.order));
         if (const TensorView addend = staged_addend(problem)) {
             constants_.addend = make_map(addend, box_size, device);
             constants_.has_addend = true;
@@ -169,7 +146,7 @@ public:
     SplitPlan(const GemmProblem& problem, const Config& config, const KernelRow& row, const Device& device)
         : Sm90Plan(problem, config, row),
           constants_{.source = source_for<1, 1>(problem, config, device),
-                     .layout = layout_for(problem, config, config.rows),
+                     .layout = layout_for(row.epilogue, config, config.rows),
                      .pairing = config.pairing,
                      .shares_b = config.shares_b,
                      .splits = config.splits,
@@ -210,16 +187,14 @@ private:
 
 Sm90Kernels::Sm90Kernels(const Device& device)
     : limits_{.sms = gpu_attribute(cudaDevAttrMultiProcessorCount, device)}, counters_(device) {
-    for (const std::vector<KernelRow>& part : {activation_kernels(), wide_kernels(), split_kernels()}) {
+    for (const std::vector<KernelRow>& part : {grouped_kernels(), activation_kernels(), wide_kernels(), split_kernels()}) {
         table_.insert(table_.end(), part.begin(), part.end());
     }
     for (const KernelRow& row : table_) {
-        for (const void* kernel : {row.for_bf16, row.for_f16}) {  // This also loads it.
-            check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                            row.most_shared_bytes),
-                       "loading kernels", device);
-        }
+        load_kernel(row.for_bf16, row.most_shared_bytes, device);
+        load_kernel(row.for_f16, row.most_shared_bytes, device);
     }
+    load_streaming_kernels(device);
     const KernelRow& any = table_.back();
     for (int size = 1; size <= most_cluster_blocks; ++size) {
         const ClusterLaunch launch(dim3(size), size, any.threads, any.most_shared_bytes, nullptr);
@@ -241,6 +216,9 @@ SharedPlan Sm90Kernels::make_plan(const GemmProblem& problem, const Config& conf
 }
 
 ArchitectureKernels::Offer Sm90Kernels::offer(const GemmProblem& problem, const Device& device) {
+    if (problem.has_block_scales()) {
+        return offer_streaming(problem, limits_);
+    }
     constexpr std::size_t most_plans = 4;
     constexpr double within = 1.2;
     const std::vector<Config> configs = configs_for(problem, limits_);
@@ -256,6 +234,16 @@ ArchitectureKernels::Offer Sm90Kernels::offer(const GemmProblem& problem, const 
         }
     }
     return offer;
+}
+
+bool Sm90Kernels::run(const GroupedProduct& product, Stream& stream) {
+    constexpr std::int64_t most_streamed_mean = 48;  // Of the groups' rows.
+    if (!has_packed_results(product)) {
+        return false;
+    }
+    const bool prefers_tiles = product.groups.most_rows > most_streamed_mean * product.groups.count;
+    const auto tile = [&] { return tile_groups(product, table_, limits_, counters_, stream); };
+    return (prefers_tiles && tile()) || stream_groups(product, limits_, stream) || (!prefers_tiles && tile());
 }
 
 }  // namespace weft::detail::sm90

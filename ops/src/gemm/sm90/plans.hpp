@@ -16,6 +16,7 @@ public:
     explicit Sm90Kernels(const Device& device);
 
     Offer offer(const GemmProblem& problem, const Device& device) override;
+    bool run(const GroupedProduct& product, Stream& stream) override;
 
     const GpuLimits& limits() const { return limits_; }
     /// `config` is one of configs_for(problem). The plan borrows this.

@@ -17,6 +17,7 @@ struct TileOrder {
         int tile;        ///< Its number; negative for a second half.
     };
 
+    TileOrder() = default;
     TileOrder(const Axes& axes, bool is_swapped, int sm_budget);
 
     WEFT_HOST_DEVICE Item item(int index) const {

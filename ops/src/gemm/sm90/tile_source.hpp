@@ -51,6 +51,12 @@ struct Axis {
 
 /// Tiles of rows, panels of columns and boxes of k.
 struct Axes {
+    /// With no parts yet.
+    Axes(bool is_gated, int tile_rows, int box_columns = box_size)
+        : gated(is_gated),
+          m{.unit_size = tile_rows},
+          n{.unit_size = gated ? box_columns : panel_columns},
+          k{.unit_size = box_size} {}
     /// Only a gated problem may have narrower boxes of b.
     Axes(const GemmProblem& problem, int tile_rows, int box_columns = box_size);
 
@@ -74,12 +80,32 @@ bool can_map(const TensorView& operand);
 /// A map for boxes that are `box_rows` long on the strided axis.
 CUtensorMap make_map(const TensorView& operand, int box_rows, const Device& device);
 
+/// A stack of matrices with dense rows, in bytes whatever their type.
+struct ByteStack {
+    /// Whether TMA can read it.
+    bool can_be_mapped() const;
+
+    const void* data = nullptr;
+    std::int64_t row_bytes = 0;
+    std::int64_t rows = 0;
+    std::int64_t row_stride = 0;
+    std::int64_t matrices = 1;
+    std::int64_t matrix_stride = 0;
+};
+
+/// A map of (bytes, rows, matrices), for boxes that are swizzled over their whole width of 64 or 128 bytes.
+CUtensorMap make_map(const ByteStack& stack, int box_width, int box_rows, const Device& device);
+
 /// Points a map at a tile that differs from its own only in its address.
 void retarget_map(CUtensorMap& map, const TensorView& operand, const Device& device);
 
 /// The operands of a grid with room for `Rows` tiles along m and `Depth` along k.
 template <int Rows, int Depth>
 struct TileSource {
+    /// With no maps yet.
+    TileSource(const Axes& units, bool is_a_k_major, bool is_b_k_major)
+        : axes(units), a_k_major(is_a_k_major), b_k_major(is_b_k_major) {}
+
     TileSource(const GemmProblem& problem, const Axes& units, int a_box_rows, const Device& device)
         : axes(units),
           a_k_major(is_k_major(problem.a.front().values)),

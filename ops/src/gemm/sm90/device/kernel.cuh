@@ -99,7 +99,12 @@ private:
         int prefetched = params.layout.prefetched_steps;
 #pragma unroll 1
         while (const Work work = scheduler.next()) {
-            if (is_elected()) {
+            if constexpr (MainLoop::loads_with_warp) {
+                MainLoop::load_with_warp(params, work, stages);
+                if (is_elected()) {
+                    scheduler.claim();
+                }
+            } else if (is_elected()) {
                 MainLoop::template load<Tile>(params.source, work, stages, prefetched, [&] {
                     wait_for_previous_kernel();
                     scheduler.await_rows(work);
@@ -146,10 +151,10 @@ __global__ void __launch_bounds__(AnyKernel::threads, AnyKernel::blocks_per_sm)
 }
 
 /// A row of the table of kernels: one for each 16-bit type.
-template <class Tile, template <class> class Scheduler, class Epilogue>
+template <class Tile, template <class> class Scheduler, class Epilogue, template <class> class Loop = HalfLoop>
 KernelRow kernel_row(TileKind tile, EpilogueKind epilogue) {
-    using ForBf16 = Kernel<Tile, HalfLoop<BFloat16>, Scheduler, Epilogue>;
-    using ForF16 = Kernel<Tile, HalfLoop<Float16>, Scheduler, Epilogue>;
+    using ForBf16 = Kernel<Tile, Loop<BFloat16>, Scheduler, Epilogue>;
+    using ForF16 = Kernel<Tile, Loop<Float16>, Scheduler, Epilogue>;
     return {.tile = tile,
             .epilogue = epilogue,
             .for_bf16 = reinterpret_cast<const void*>(gemm_kernel<ForBf16>),

@@ -35,6 +35,7 @@ private:
 template <class T>
 struct HalfLoop {
     using Element = T;
+    static constexpr bool loads_with_warp = false;
 
     /// One thread starts all copies, so a step must take few instructions. Each block of a pair loads half of
     /// the operand that they share, for both. The first `prefetched` steps of b go to L2 before

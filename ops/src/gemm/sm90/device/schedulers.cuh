@@ -12,13 +12,11 @@
 
 namespace weft::detail::sm90 {
 
-/// Pairs of blocks stay on their SMs, and claim the items of a TileOrder as they become free. So SMs that
-/// another kernel holds cost only their share, and no item waits for a block that has not started.
-template <class Tile>
-class ClaimedTiles {
+/// Pairs of blocks stay on their SMs, and claim items as they become free. So SMs that another kernel holds cost
+/// only their share, and no item waits for a block that has not started. The pair's first block claims, and
+/// tells all roles of both.
+class ItemClaims {
 public:
-    using Params = PersistentParams;
-
     struct Shared {
         __device__ __forceinline__ void init(std::uint32_t patience) {
 #pragma unroll 1
@@ -33,12 +31,59 @@ public:
         std::array<Barrier, slots> posted;
     };
 
-    __device__ __forceinline__ ClaimedTiles(const Params& params, Shared& shared)
+    /// Takes a round trip to L2, whose result only post() waits for. The launch's last claim sets the counter
+    /// back to 0.
+    __device__ __forceinline__ void claim() {
+        const TileOrder& order = params_.order;
+        if (place() == 0) {
+            claimed_ = params_.claims != nullptr
+                           ? static_cast<int>(atomicInc(params_.claims, order.items + order.clusters - 1))
+                       : claimed_ < 0 ? static_cast<int>(blockIdx.x / blocks_per_pair)
+                                      : claimed_ + order.clusters;
+        }
+    }
+
+protected:
+    __device__ __forceinline__ ItemClaims(const PersistentParams& params, Shared& shared)
         : params_(params), shared_(shared) {}
 
-    __device__ __forceinline__ Pairing pairing() const {
-        return {blocks_per_pair, 0, static_cast<int>(blockIdx.x % blocks_per_pair), !Tile::is_swapped};
+    static __device__ __forceinline__ int place() { return static_cast<int>(blockIdx.x % blocks_per_pair); }
+    __device__ __forceinline__ int claimed() const { return claimed_; }
+
+    __device__ __forceinline__ void send(int4 item) {
+        const int slot = count_ % Shared::slots;
+#pragma unroll
+        for (int block = 0; block < blocks_per_pair; ++block) {
+            shared_.posted[slot].send_to_block(block, &shared_.items[slot], item);
+        }
     }
+
+    __device__ __forceinline__ int4 receive() {
+        const int slot = count_ % Shared::slots;
+        shared_.posted[slot].wait(count_++ / Shared::slots % 2);
+        // The shuffles tell the compiler that these are the same across a warp.
+        const auto uniform = [](int value) { return __shfl_sync(whole_warp, value, 0); };
+        const int4 posted = shared_.items[slot];
+        return {uniform(posted.x), uniform(posted.y), uniform(posted.z), uniform(posted.w)};
+    }
+
+private:
+    const PersistentParams& params_;
+    Shared& shared_;
+    unsigned count_ = 0;  // Of calls of receive().
+    int claimed_ = -1;
+};
+
+/// The items are those of a TileOrder.
+template <class Tile>
+class ClaimedTiles : public ItemClaims {
+public:
+    using Params = PersistentParams;
+
+    __device__ __forceinline__ ClaimedTiles(const Params& params, Shared& shared)
+        : ItemClaims(params, shared), params_(params) {}
+
+    __device__ __forceinline__ Pairing pairing() const { return {blocks_per_pair, 0, place(), !Tile::is_swapped}; }
 
     /// While one role waits for another rank, all others wait for it. So barriers outlast the flags' own
     /// limit.
@@ -52,48 +97,26 @@ public:
         return !params_.source.axes.m.is_scheduled;
     }
 
-    /// Takes a round trip to L2, whose result only post() waits for. The launch's last claim sets the counter
-    /// back to 0.
-    __device__ __forceinline__ void claim() {
-        const TileOrder& order = params_.order;
-        if (pairing().place == 0) {
-            claimed_ = params_.claims != nullptr
-                           ? static_cast<int>(atomicInc(params_.claims, order.items + order.clusters - 1))
-                       : claimed_ < 0 ? static_cast<int>(blockIdx.x / blocks_per_pair)
-                                      : claimed_ + order.clusters;
-        }
-    }
-
     __device__ __forceinline__ void post() {
-        if (pairing().place != 0) {
+        if (place() != 0) {
             return;
         }
         TileOrder::Item item{};
-        while (claimed_ < params_.order.items && (item = params_.order.item(claimed_)).units == 0) {
+        while (claimed() < params_.order.items && (item = params_.order.item(claimed())).units == 0) {
             claim();
         }
-        const int slot = count_ % Shared::slots;
-#pragma unroll
-        for (int block = 0; block < blocks_per_pair; ++block) {
-            shared_.posted[slot].send_to_block(block, &shared_.items[slot],
-                                               {item.pair, item.first_unit, item.units, item.tile});
-        }
+        send({item.pair, item.first_unit, item.units, item.tile});
     }
 
     __device__ __forceinline__ Work next() {
-        const int slot = count_ % Shared::slots;
-        shared_.posted[slot].wait(count_++ / Shared::slots % 2);
-        // The shuffles tell the compiler that these are the same across a warp.
-        const auto uniform = [](int value) { return __shfl_sync(whole_warp, value, 0); };
-        const int4 posted = shared_.items[slot];
-        const int4 item{uniform(posted.x), uniform(posted.y), uniform(posted.z), posted.w};
-        const int own = item.x * blocks_per_pair + pairing().place;
+        const int4 item = receive();
+        const int own = item.x * blocks_per_pair + place();
         return {.row_unit = Tile::is_swapped ? item.y : own,
                 .first_panel = Tile::is_swapped ? own : item.y,
                 .panels = item.z,
                 .first_step = 0,
                 .steps = params_.source.axes.k.units,
-                .serial = item.w * blocks_per_pair + pairing().place};
+                .serial = item.w * blocks_per_pair + place()};
     }
 
     /// In a gather, the loader waits here for the rows to arrive.
@@ -111,9 +134,6 @@ public:
 
 private:
     const Params& params_;
-    Shared& shared_;
-    unsigned count_ = 0;  // Of calls of next().
-    int claimed_ = -1;
     std::uint32_t arrived_ = 0;  // A bit for each segment that is known to have.
 };
 

@@ -65,6 +65,13 @@ public:
         load_common(common, done);
     }
 
+    /// For a loader that starts the copies itself, and then calls advance(). Waits as fill() does, and returns
+    /// the stage's barrier.
+    __device__ __forceinline__ BarrierAt await_room() const {
+        wait_until_empty();
+        return full(stage_);
+    }
+
     /// A block must not exit while another may still signal its barriers.
     __device__ __forceinline__ void drain() {
 #pragma unroll 1

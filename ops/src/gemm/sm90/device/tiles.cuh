@@ -23,6 +23,17 @@ struct Work {
     int steps;
     int serial;  ///< Numbers the blocks' shares of the tiles, whoever takes them. Negative for a tile's
                  ///< second half.
+
+    // Only in a grouped product. There `row_unit` is the row at which the results of the group's own matrix start.
+
+    struct Span {
+        int begin;
+        int end;
+    };
+    int group = 0;
+    Span rows{};            ///< Of the group's own matrix where each has one. It may be empty.
+    Span k{};               ///< The rows to add up, if the groups lie along k.
+    bool shares_b = false;  ///< With the other block of the pair.
 };
 
 /// Up to 128 rows of one panel: what an epilogue takes at a time.

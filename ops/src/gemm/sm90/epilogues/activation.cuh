@@ -8,23 +8,24 @@ namespace weft::detail::sm90 {
 /// An ActivationEpilogue. When gated, a panel's first box is z and its second the gate.
 struct ForwardEpilogue : HandedOver<120> {
     template <class Kernel>
-    static __device__ __forceinline__ void finish(const PersistentParams& params,
+    static __device__ __forceinline__ void finish(const typename Kernel::Params& params,
                                                   typename Kernel::Shared& shared,
                                                   typename Kernel::Scheduler& scheduler) {
-        visit_activation(params.activation, [&](auto kind) {
+        using T = typename Kernel::Element;
+        visit_for_epilogue<T>(params.epilogue_activation(), [&](const auto& activate) {
             for_each_piece<Kernel>(
                 params, shared, scheduler, [](const Work&) {},
                 [&](const Piece& piece, HandoverReader& sums) {
-                    finish_piece<typename Kernel::Element, decltype(kind)::value>(params, piece, sums);
+                    finish_piece<T>(params, activate, piece, sums);
                 });
         });
     }
 
 private:
-    template <class T, Activation Kind>
-    static __device__ __forceinline__ void finish_piece(const PersistentParams& params, const Piece& piece,
+    template <class T, class Activate>
+    static __device__ __forceinline__ void finish_piece(const PersistentParams& params, const Activate& activate, const Piece& piece,
                                                         HandoverReader& sums) {
-        using AnySweep = std::conditional_t<is_gated(Kind), BoxSweep, PanelSweep>;
+        using AnySweep = std::conditional_t<Activate::has_gate, BoxSweep, PanelSweep>;
         constexpr int batch = 4;
         static_assert(AnySweep::steps % batch != 0);
         const auto sweep = sweep_of<AnySweep>(piece);
@@ -43,7 +44,7 @@ private:
 #pragma unroll
             for (int i = 0; i < batch; ++i) {
                 z[i] = sums.rounded(sweep, first + i);
-                gate[i] = is_gated(Kind) ? sums.rounded(sweep, first + i, 1) : z[i];
+                gate[i] = Activate::has_gate ? sums.rounded(sweep, first + i, 1) : z[i];
             }
             if (first + batch >= steps) {
                 sums.release();
@@ -52,7 +53,7 @@ private:
             for (int i = 0; i < batch; ++i) {
                 const int step = first + i;
                 if (i < AnySweep::steps % batch || first + batch < AnySweep::steps) {
-                    store_activation<T, Kind>(params.forward,
+                    store_activation<T>(activate, params.forward,
                                               {saved_z.address(step), saved_gate.address(step),
                                                output.address(step), params.streams_output},
                                               z[i], gate[i], sweep.has(step));

@@ -14,14 +14,14 @@ namespace weft::detail::sm90 {
 /// overlap.
 class BiasPair {
 public:
-    __device__ __forceinline__ void load(const MatrixRef& bias, Axis::Place columns) {
+    __device__ __forceinline__ void load(const MatrixRef& bias, int group, Axis::Place columns) {
         const int column = columns.offset + 2 * static_cast<int>(threadIdx.x % warp_size);
         if (bias && column < columns.end) {
             dtype_ = bias.dtype;
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                bits_[i] = dtype_ == DType::f32 ? *bias.address<std::uint32_t>(0, column + i)
-                                                : *bias.address<std::uint16_t>(0, column + i);
+                bits_[i] = dtype_ == DType::f32 ? *bias.address<std::uint32_t>(group, column + i)
+                                                : *bias.address<std::uint16_t>(group, column + i);
             }
         }
     }
@@ -57,7 +57,7 @@ struct StagedBias {
         for (int box = 0; box < boxes; ++box) {
             const Axis::Place columns =
                 params.source.locate_box(work.first_panel + box / boxes_per_panel, box % boxes_per_panel);
-            loaded[box].load(outputs[columns.tile].bias, columns);
+            loaded[box].load(outputs[columns.tile].bias, work.group, columns);
         }
         empty.wait(parity);
 #pragma unroll

@@ -61,8 +61,9 @@ private:
 };
 
 /// Finishes all the block's Work. It sweeps a piece at a time, or when gated a box, so that the queue holds
-/// one sweep.
-template <class Kernel, Activation Kind, bool Rebuilds>
+/// one sweep. For each sweep, finisher.finish(piece, box, sweep, run) calls run(gradient), which calls
+/// gradient.apply(step, products, saved) for each step.
+template <class Kernel, bool Gated>
 class GradientSweeps {
 public:
     __device__ __forceinline__ GradientSweeps(const PersistentParams& params, typename Kernel::Shared& shared)
@@ -70,7 +71,8 @@ public:
           memory_(shared.stages.data() + whole_sm_stage_bytes - saved_queue_bytes),
           sums_(shared.epilogue.handover) {}
 
-    __device__ __forceinline__ void run(typename Kernel::Scheduler& scheduler) {
+    template <class Finisher>
+    __device__ __forceinline__ void run(typename Kernel::Scheduler& scheduler, Finisher finisher) {
         const Axes& axes = params_.source.axes;
         Work work = scheduler.next();
         Piece piece = first_piece(work);
@@ -94,29 +96,29 @@ public:
                 work = scheduler.next();
                 piece = first_piece(work);
             }
-            run_sweep(current.rows, sweep_of<AnySweep>(current, current_box), current_box,
-                      sweep_of<AnySweep>(piece, box));
+            const auto sweep = sweep_of<AnySweep>(current, current_box);
+            finisher.finish(current, current_box, sweep, [&](auto& gradient) {
+                run_sweep(gradient, sweep, current_box, sweep_of<AnySweep>(piece, box));
+            });
         }
     }
 
 private:
     using Tile = typename Kernel::Tile;
     using T = typename Kernel::Element;
-    using AnySweep = std::conditional_t<is_gated(Kind), BoxSweep, PanelSweep>;
-    using Queue = SavedQueue<T, is_gated(Kind), AnySweep>;
-    static constexpr int sweeps_per_piece = is_gated(Kind) ? boxes_per_panel : 1;
+    using AnySweep = std::conditional_t<Gated, BoxSweep, PanelSweep>;
+    using Queue = SavedQueue<T, Gated, AnySweep>;
+    static constexpr int sweeps_per_piece = Gated ? boxes_per_panel : 1;
 
     /// Empty past the last Work.
     __device__ __forceinline__ Piece first_piece(const Work& work) const {
         return work ? Tile::piece(params_.source.axes, work, 0) : Piece{};
     }
 
-    __device__ __forceinline__ void run_sweep(Axis::Place rows, const AnySweep& current, int box,
+    template <class Gradient>
+    __device__ __forceinline__ void run_sweep(Gradient& gradient, const AnySweep& current, int box,
                                               const AnySweep& following) {
         const Queue queue(params_.backward, following, memory_);
-        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, AnySweep> gradient(params_.backward,
-                                                                                         current);
-
         typename Queue::Batch next = queue.read(0);
         sums_.wait();
 #pragma unroll 1
@@ -137,15 +139,27 @@ private:
         if (box + 1 == sweeps_per_piece) {
             sums_.release();
         }
-        if (rows.offset < rows.end) {
-            gradient.store_sums(params_.partials,
-                                rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size);
-        }
     }
 
     const PersistentParams& params_;
     std::byte* memory_;  // The end of the stages' memory, which the plan's StageLayout does without.
     HandoverReader sums_;
+};
+
+/// The finisher of an ActivationGradientEpilogue.
+template <class T, Activation Kind, bool Rebuilds>
+struct DenseGradients {
+    template <class AnySweep, class Run>
+    __device__ __forceinline__ void finish(const Piece& piece, int /*box*/, const AnySweep& sweep, const Run& run) const {
+        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, AnySweep> gradient(params.backward, sweep);
+        run(gradient);
+        if (piece.rows.offset < piece.rows.end) {
+            gradient.store_sums(params.partials,
+                                piece.rows.unit * epilogue_warps + static_cast<int>(threadIdx.x) / warp_size);
+        }
+    }
+
+    const PersistentParams& params;
 };
 
 struct GradientEpilogue : HandedOver<120> {
@@ -155,8 +169,8 @@ struct GradientEpilogue : HandedOver<120> {
                                                   typename Kernel::Scheduler& scheduler) {
         visit_activation(params.activation, [&](auto kind) {
             visit_flag(static_cast<bool>(params.backward.output), [&](auto rebuilds) {
-                GradientSweeps<Kernel, decltype(kind)::value, decltype(rebuilds)::value>(params, shared)
-                    .run(scheduler);
+                using Finisher = DenseGradients<typename Kernel::Element, decltype(kind)::value, decltype(rebuilds)::value>;
+                GradientSweeps<Kernel, is_gated(decltype(kind)::value)>(params, shared).run(scheduler, Finisher{params});
             });
         });
     }

@@ -1,0 +1,157 @@
+#include "gemm/sm90/streaming/plans.hpp"
+
+#include <algorithm>
+
+#include "gemm/problem_views.hpp"
+#include "kernels/support/packed_rows.hpp"
+
+namespace weft::detail::sm90 {
+namespace {
+
+GroupedOperand as_stored(const Operand& operand) {
+    GroupedOperand stored = GroupedOperand::gathered(operand.values);
+    if (operand.blocks) {
+        stored.format = operand.blocks->format;
+        stored.scales = StackedMatrix(operand.scale);
+        stored.zero_points = StackedMatrix(operand.blocks->zero_points);
+    }
+    return stored;
+}
+
+DType working_type(const GemmProblem& problem) {
+    const Operand& input = problem.a.front();
+    return input.blocks ? input.blocks->working_type : input.values.dtype();
+}
+
+/// Whether it is the forward product of one input with quantised weights, and has results that the kernel can
+/// store.
+bool has_streamed_form(const GemmProblem& problem) {
+    const auto is_forward_weight = [](const Operand& tile) { return tile.blocks && tile.blocks->is_transposed; };
+    const Operand& input = problem.a.front();
+    const auto* forward = problem.epilogue<ActivationEpilogue>();
+    bool suits = problem.a.size() == 1 && (input.blocks ? !input.blocks->is_transposed : !input.scale) &&
+                 problem.b.size() <= most_tiles && std::ranges::all_of(problem.b, is_forward_weight) &&
+                 problem.flagged == nullptr && problem.column_sums.empty() &&
+                 problem.epilogue<ActivationGradientEpilogue>() == nullptr &&
+                 (forward == nullptr || !is_gated(forward->activation) ||
+                  (problem.quantized_gate && is_forward_weight(*problem.quantized_gate)));
+    for_each_view(problem, [&](ViewRole role, TileIndex, const TensorView& view) {
+        if (view && role.extent == Extent::m_by_n && role.is_output) {
+            suits = suits && has_packed_rows(view) &&
+                    (view.dtype() == working_type(problem) || (view.dtype() == DType::f32 && forward == nullptr));
+        }
+    });
+    return suits;
+}
+
+StreamedProduct streamed_form(const GemmProblem& problem) {
+    StreamedProduct product{.dtype = working_type(problem),
+                            .k = problem.k(),
+                            .groups = Groups::single({0, problem.m()}),
+                            .input = as_stored(problem.a.front()),
+                            .axes = {problem, block_rows},
+                            .accumulate = problem.accumulate,
+                            .outputs = make_output_row(problem, 0)};
+    for (const Operand& tile : problem.b) {
+        product.weights[product.weight_count++] = as_stored(tile);
+    }
+    if (problem.quantized_gate) {
+        product.weights[product.weight_count++] = as_stored(*problem.quantized_gate);
+    }
+    if (const auto* forward = problem.epilogue<ActivationEpilogue>()) {
+        product.activation.kind = forward->activation;
+        product.forward = {*forward, problem.d.front().values};
+    }
+    return product;
+}
+
+class StreamingPlan final : public GemmPlan {
+public:
+    explicit StreamingPlan(const StreamingConfig& config) : config_(config) {}
+
+    std::string_view name() const override { return "hopper-quantized"; }
+    int variant() const override {
+        return (config_.tile_rows * 16 + config_.splits) * 2 + (config_.shares_sm ? 1 : 0);
+    }
+    void run(const GemmProblem& problem, Stream& stream) const override {
+        launch_streaming(streamed_form(problem), config_, stream);
+    }
+
+private:
+    StreamingConfig config_;
+};
+
+/// A model of an H100, in microseconds.
+double estimate_streaming(const StreamedProduct& product, StreamingLoop loop, const StreamingConfig& config,
+                          const GpuLimits& gpu) {
+    constexpr double cycles_per_microsecond = 1700;
+    constexpr double memory_bytes_per_microsecond = 2.9e6;
+    const double rows = config.tile_rows;
+    const double multiplying = loop == StreamingLoop::fp8 ? 4.8 * rows : 8.6 * rows;
+    const double step_cycles = std::max(multiplying, loop == StreamingLoop::fp8 ? 300.0 : 480.0);
+    const std::int64_t tiles = most_row_tiles(product.groups, config.tile_rows) * product.axes.n.units;
+    // Blocks that share an SM share its time.
+    const std::int64_t at_once = gpu.clusters[config.splits];
+    const auto waves = static_cast<double>(ceil_div(tiles, at_once));
+    const double main_loop = waves * ceil_div(product.steps(), config.splits) * step_cycles / cycles_per_microsecond;
+    const double reading = static_cast<double>(product.axes.n.units) * product.steps() * panel_columns *
+                           weight_step_bytes(loop) / memory_bytes_per_microsecond;
+    const double ends = (config.shares_sm ? 1.5 : 2.5) + rows * (config.splits > 1 ? 0.016 : 0.012);
+    return std::max(main_loop, reading) + 0.05 * main_loop + (config.shares_sm ? 1 : waves) * ends + 0.05 * config.splits;
+}
+
+}  // namespace
+
+std::vector<StreamingConfig> streaming_configs_for(const GemmProblem& problem, const GpuLimits& gpu) {
+    if (!has_streamed_form(problem)) {
+        return {};
+    }
+    const StreamedProduct product = streamed_form(problem);
+    const std::optional<StreamingLoop> loop = product.loop();
+    if (!loop) {
+        return {};
+    }
+    std::vector<StreamingConfig> configs;
+    std::int64_t tiles_before = 0;
+    for (const int rows : streaming_heights) {
+        const std::int64_t row_tiles = most_row_tiles(product.groups, rows);
+        // Of the heights that give as many tiles, only the least is of use.
+        if (row_tiles == std::exchange(tiles_before, row_tiles) || row_tiles > largest_grid_side ||
+            (*loop == StreamingLoop::fp8 && rows > tallest_fp8_tile)) {
+            continue;
+        }
+        for (int splits = 1; splits <= std::min(product.steps(), most_cluster_blocks); ++splits) {
+            constexpr std::int64_t prefetched_bytes = std::int64_t{8} << 20;
+            const std::int64_t blocks = row_tiles * product.axes.n.units * splits;
+            const std::int64_t step_bytes = std::int64_t{panel_columns} * weight_step_bytes(*loop);
+            const auto prefetched = static_cast<int>(std::min<std::int64_t>(prefetched_bytes / (blocks * step_bytes), 12));
+            for (const bool shares_sm : {false, true}) {
+                if (gpu.clusters[splits] > 0 && (!shares_sm || rows <= tallest_short_tile)) {
+                    configs.push_back({rows, splits, shares_sm, prefetched});
+                }
+            }
+        }
+    }
+    std::ranges::stable_sort(configs, {}, [&](const StreamingConfig& config) {
+        return estimate_streaming(product, *loop, config, gpu);
+    });
+    return configs;
+}
+
+SharedPlan make_streaming_plan(const StreamingConfig& config) {
+    return std::make_shared<StreamingPlan>(config);
+}
+
+ArchitectureKernels::Offer offer_streaming(const GemmProblem& problem, const GpuLimits& gpu) {
+    constexpr std::size_t most_plans = 6;
+    constexpr std::int64_t most_rows_by_rule = 1024;
+    ArchitectureKernels::Offer offer{.beats_blas = problem.m() <= most_rows_by_rule};
+    for (const StreamingConfig& config : streaming_configs_for(problem, gpu)) {
+        if (offer.plans.size() < most_plans) {
+            offer.plans.push_back(make_streaming_plan(config));
+        }
+    }
+    return offer;
+}
+
+}  // namespace weft::detail::sm90

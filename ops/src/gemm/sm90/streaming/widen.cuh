@@ -1,0 +1,131 @@
+#pragma once
+
+// Widens quantised weights, as they are stored, into the registers of a product's first operand.
+//
+// Each of these has:
+//   loop                                    the StreamingLoop that it serves
+//   prepare(scale, zero point)              what a row's slot of a window holds
+//   widen(weights, chunk, slots, operands)  makes the eight registers of the 32 elements from 32 * chunk on.
+//                                           `slots` has those of the thread's two rows.
+
+#include "cuda/packet.cuh"
+#include "gemm/sm90/device/stack_copies.cuh"
+#include "gemm/sm90/streaming/params.hpp"
+#include "kernels/support/packet_access.cuh"
+
+namespace weft::detail::sm90 {
+
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+
+/// The first of a math thread's two rows of weights. The other is 8 below. The math warps are the block's
+/// first.
+__device__ __forceinline__ std::uint32_t first_weight_row() {
+    return threadIdx.x / warp_size * 16 + threadIdx.x % warp_size / 4;
+}
+
+__device__ __forceinline__ uint4 read_shared_packet(std::uint32_t address) {
+    uint4 words{};
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address));
+    return words;
+}
+
+/// Calls operands[i] = widen(nibbles, the row's slot), where `nibbles` has two neighbours along k in bits 0 to
+/// 3 and 16 to 19, and other bits that mean nothing. Rows have 64 swizzled bytes.
+template <class Widen>
+__device__ __forceinline__ void for_each_nibble_pair(std::uint32_t weights, int chunk, uint4 slots,
+                                                     std::uint32_t* operands, const Widen& widen) {
+    const std::uint32_t row = first_weight_row();
+    const std::uint32_t address = weights + row * 64 + (chunk ^ (row / 2 % 4)) * 16;
+    const std::uint32_t own_byte = 0x4440U | threadIdx.x % 4;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+        const auto words = bits_as<std::array<std::uint32_t, 4>>(read_shared_packet(address + lower * 8 * 64));
+        const uint2 slot = lower == 0 ? uint2{slots.x, slots.y} : uint2{slots.z, slots.w};
+#pragma unroll
+        for (int word = 0; word < 4; ++word) {
+            operands[2 * word + lower] = widen(__byte_perm(words[word], 0, own_byte) * 0x1001U, slot);
+        }
+    }
+}
+
+/// A nibble becomes the last bits of 128 in bf16, or of 1024 in f16, whose unit in the last place is 1. So
+/// taking off the zero point is exact, and the product with the scale is rounded once.
+template <class T, bool HasFineScales>
+struct WidenInt4 {
+    static constexpr StreamingLoop loop = HasFineScales ? StreamingLoop::int4_fine_scales : StreamingLoop::int4;
+    static constexpr std::uint32_t offsets = std::is_same_v<T, BFloat16> ? 0x43004300 : 0x64006400;
+
+    static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t zero_point) {
+        const float rest = scale - static_cast<float>(static_cast<T>(scale));
+        return {pack_pair<T>(scale, rest), offsets + zero_point * 0x10001U};
+    }
+
+    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+                                                 std::uint32_t* operands) {
+        for_each_nibble_pair(weights, chunk, slots, operands, [](std::uint32_t nibbles, uint2 slot) {
+            std::uint32_t shifted = 0;
+            asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(shifted) : "r"(nibbles), "r"(offsets));
+            const PairOf<T> values = __hsub2(bits_as<PairOf<T>>(shifted), bits_as<PairOf<T>>(slot.y));
+            const auto scale = bits_as<PairOf<T>>(slot.x);
+            const PairOf<T> rounded{scale.x, scale.x};
+            return bits_as<std::uint32_t>(
+                HasFineScales ? __hfma2(values, rounded, __hmul2(values, PairOf<T>{scale.y, scale.y}))
+                              : __hmul2(values, rounded));
+        });
+    }
+};
+
+/// The three bits of an E2M1 magnitude become the last two of the exponent and the first of the mantissa.
+/// That is the value, 0.5 included, over a power of two. The scales are powers of two too.
+template <class T>
+struct WidenFp4 {
+    static constexpr StreamingLoop loop = StreamingLoop::fp4;
+
+    static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t /*zero_point*/) {
+        return {pack_pair<T>(scale, scale), 0};
+    }
+
+    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+                                                 std::uint32_t* operands) {
+        constexpr bool is_bf16 = std::is_same_v<T, BFloat16>;
+        for_each_nibble_pair(weights, chunk, slots, operands, [](std::uint32_t nibbles, uint2 slot) {
+            const std::uint32_t bits = is_bf16 ? (nibbles & 0x000f000fU) * 0x1040U & 0x81c081c0U
+                                               : (nibbles << 9 & 0x0e000e00U) | (nibbles << 12 & 0x80008000U);
+            const std::uint32_t power = is_bf16 ? 0x7e807e80 : 0x74007400;  // 2^126, or 2^14.
+            return bits_as<std::uint32_t>(__hmul2(__hmul2(bits_as<PairOf<T>>(bits), bits_as<PairOf<T>>(power)),
+                                                  bits_as<PairOf<T>>(slot.x)));
+        });
+    }
+};
+
+/// It scales in f32, since the scales of FP8 weights are too small for f16. Rows have 128 swizzled bytes.
+template <class T>
+struct WidenFp8 {
+    static constexpr StreamingLoop loop = StreamingLoop::fp8_weights;
+
+    static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t /*zero_point*/) {
+        return {__float_as_uint(scale), 0};
+    }
+
+    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+                                                 std::uint32_t* operands) {
+        const std::uint32_t row = first_weight_row();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const std::uint32_t address = weights + swizzled_place(row, 2 * chunk + i / 4) +
+                                          threadIdx.x % 4 * 2 + i % 2 * 8 * box_row_bytes + i / 2 % 2 * 8;
+            std::uint32_t halves = 0;
+            asm volatile("{ .reg .b16 pair; ld.shared.b16 pair, [%1]; cvt.rn.f16x2.e4m3x2 %0, pair; }"
+                         : "=r"(halves)
+                         : "r"(address));
+            const float2 values = unpack_pair<Float16>(halves);
+            const float scale = __uint_as_float(i % 2 == 0 ? slots.x : slots.z);
+            operands[i] = pack_pair<T>(values.x * scale, values.y * scale);
+        }
+    }
+};
+
+}  // namespace weft::detail::sm90

@@ -1,0 +1,9 @@
+#include "gemm/sm90/streaming/kernel.cuh"
+
+namespace weft::detail::sm90 {
+
+const void* streaming_kernel_for_f16(bool is_tall) {
+    return streaming_kernel_for<Float16>(is_tall);
+}
+
+}  // namespace weft::detail::sm90
