@@ -48,11 +48,24 @@ std::vector<Buffer> relocate(std::vector<TensorView*> views, Stream& stream) {
 }
 
 /// Values whose products come out near 1. FP8 ones use their type's range, and leave that to the scales.
-FillValues scratch_values(Extent extent, DType dtype, std::int64_t k) {
+FillValues scratch_values(ViewRole role, DType dtype, std::int64_t k) {
     constexpr float fp8_deviation = 64;
+    constexpr float nibble_deviation = 4;
+    const Extent extent = role.extent;
     const float weight_deviation = 1 / std::sqrt(static_cast<float>(k));
     if (extent == Extent::one) {
         return {.offset = std::sqrt(weight_deviation) / fp8_deviation};
+    }
+    if (extent == Extent::m_by_any) {
+        return {.offset = 1 / fp8_deviation};
+    }
+    if (extent == Extent::weight_scales) {
+        const float scale =
+            weight_deviation / (is_4_bit(role.scaled_type) ? nibble_deviation : fp8_deviation);
+        return {.offset = dtype == DType::u8 ? 127 + std::round(std::log2(scale)) : scale};
+    }
+    if (dtype == DType::u8) {  // Pairs of 4-bit elements or zero points.
+        return {.kind = FillValues::Kind::uniform, .scale = 256};
     }
     const float deviation = extent == Extent::k_by_n ? weight_deviation : 1.0F;
     return {.kind = FillValues::Kind::normal, .scale = is_fp8(dtype) ? fp8_deviation : deviation};
@@ -73,6 +86,32 @@ std::vector<TensorView*> weights_of(GemmProblem& problem) {
     return weights;
 }
 
+/// Moves `views` and the tensors that `chosen` accepts to new memory, and fills the latter.
+void renew(GemmProblem& problem, bool (*chosen)(Extent), std::vector<TensorView*> views,
+           std::vector<Buffer>& memory, Stream& stream) {
+    for_each_view(problem, [&](ViewRole role, TileIndex, TensorView& view) {
+        if (view && chosen(role.extent)) {
+            views.push_back(&view);
+        }
+    });
+    std::ranges::move(relocate(views, stream), std::back_inserter(memory));
+
+    // Zeros draw less power than real data, and would flatter some kernels.
+    std::uint64_t seed = 0;
+    for_each_view(problem, [&](ViewRole role, TileIndex, const TensorView& view) {
+        if (view && chosen(role.extent)) {
+            FillValues values = scratch_values(role, view.dtype(), problem.k());
+            values.seed = ++seed;
+            stream.backend().fill(view, view.strides(), values);
+        }
+    });
+}
+
+bool belongs_to_weight(Extent extent) {
+    return extent == Extent::k_by_n || extent == Extent::weight_scales ||
+           extent == Extent::weight_zero_points;
+}
+
 /// Below this a GEMM takes about as long as its launch, whatever the plan.
 bool is_worth_tuning(const GemmProblem& problem) {
     constexpr std::int64_t narrowest_tile = 64;
@@ -87,25 +126,10 @@ bool is_worth_tuning(const GemmProblem& problem) {
 
 ScratchProblem::ScratchProblem(GemmProblem original, Stream& stream) : problem(std::move(original)) {
     std::vector<TensorView*> views;
-    for_each_view(problem, [&](ViewRole, TileIndex, TensorView& view) {
-        if (view) {
-            views.push_back(&view);
-        }
-    });
     for (ColumnSum& job : problem.column_sums) {
         views.insert(views.end(), {&job.matrix, &job.sums});
     }
-    memory = relocate(views, stream);
-
-    // Zeros draw less power than real data, and would flatter some kernels.
-    std::uint64_t seed = 0;
-    for_each_view(problem, [&](ViewRole role, TileIndex, const TensorView& view) {
-        if (view) {
-            FillValues values = scratch_values(role.extent, view.dtype(), problem.k());
-            values.seed = ++seed;
-            stream.backend().fill(view, view.strides(), values);
-        }
-    });
+    renew(problem, [](Extent) { return true; }, views, memory, stream);
 }
 
 std::size_t chain_length(std::int64_t m, const std::vector<TensorView*>& weights) {
@@ -126,7 +150,7 @@ void renew_weights(const std::vector<TensorView*>& weights, std::vector<Buffer>&
     std::ranges::move(relocate(weights, stream), std::back_inserter(memory));
     for (const TensorView* tile : weights) {
         stream.backend().fill(*tile, tile->strides(),
-                              scratch_values(Extent::k_by_n, tile->dtype(), tile->size(0)));
+                              scratch_values({"b", Extent::k_by_n}, tile->dtype(), tile->size(0)));
     }
 }
 
@@ -180,11 +204,13 @@ SharedPlan autotune(const GemmProblem& problem, const GemmPlans& plans, Stream& 
     try {
         ScratchProblem scratch(problem, stream);
         if (!problem.policy.tune || !is_worth_tuning(problem)) {
+            plans.front()->prepare(scratch.problem, stream);
             plans.front()->run(scratch.problem, stream);
             return plans.front();
         }
         scratch.problem.tunes_blas = true;
         for (const SharedPlan& plan : plans) {
+            plan->prepare(scratch.problem, stream);
             plan->run(scratch.problem, stream);
         }
         scratch.problem.tunes_blas = false;
@@ -194,7 +220,7 @@ SharedPlan autotune(const GemmProblem& problem, const GemmPlans& plans, Stream& 
         std::vector<GemmProblem> chain(chain_length(problem.m(), weights_of(scratch.problem)),
                                        scratch.problem);
         for (std::size_t launch = 1; launch < chain.size(); ++launch) {
-            renew_weights(weights_of(chain[launch]), scratch.memory, stream);
+            renew(chain[launch], belongs_to_weight, {}, scratch.memory, stream);
         }
         // A chain of one GEMM hides part of what a plan costs the different GEMM that follows it in a model.
         constexpr double head_start = 1.3e-6;

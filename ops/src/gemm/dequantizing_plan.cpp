@@ -102,6 +102,12 @@ class DequantizingPlan final : public GemmPlan {
 public:
     std::string_view name() const override { return "dequantizing"; }
 
+    void prepare(const GemmProblem& problem, Stream& stream) const override {
+        for_each_panel(problem, /*fills=*/false, stream, [&](const GemmProblem& panel) {
+            GemmEngine::of(stream.device()).plan(panel, stream);
+        });
+    }
+
     void run(const GemmProblem& problem, Stream& stream) const override {
         const TuningPause pause(stream.device());  // Communication may be in flight.
         for_each_panel(problem, /*fills=*/true, stream, [&](const GemmProblem& panel) {
@@ -112,10 +118,7 @@ public:
 
 }  // namespace
 
-SharedPlan dequantizing_plan(const GemmProblem& problem, Stream& stream) {
-    BlockScaleKernels::of(stream.device());
-    for_each_panel(problem, /*fills=*/false, stream,
-                   [&](const GemmProblem& panel) { GemmEngine::of(stream.device()).plan(panel, stream); });
+const SharedPlan& dequantizing_plan() {
     static const SharedPlan plan = std::make_shared<DequantizingPlan>();
     return plan;
 }

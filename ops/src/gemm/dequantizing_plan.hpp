@@ -8,7 +8,7 @@ namespace weft::detail {
 constexpr std::int64_t most_dequantized_bytes = std::int64_t{32} << 20;
 
 /// Runs a problem that has block scales on any device: it dequantises some columns of b at a time, and gives
-/// each such panel to the plan of a plain GEMM. This call chooses those plans, so it may tune.
-SharedPlan dequantizing_plan(const GemmProblem& problem, Stream& stream);
+/// each such panel to the plan of a plain GEMM.
+const SharedPlan& dequantizing_plan();
 
 }  // namespace weft::detail

@@ -8,6 +8,8 @@
 #include "gemm/dequantizing_plan.hpp"
 #include "gemm/flagged_schedule.hpp"
 #include "gemm/problem_views.hpp"
+#include "gemm/quantized_output.hpp"
+#include "kernels/quantize/block_scale_kernels.hpp"
 
 namespace weft::detail {
 
@@ -31,6 +33,35 @@ void add_schedule(PlanKey& key, const FlaggedLaunch& launch, const GemmProblem& 
     }
 }
 
+void add_format(PlanKey& key, const Operand& operand) {
+    key.add(operand.blocks.has_value());
+    if (const auto& blocks = operand.blocks) {
+        key.add(blocks->format.type);
+        key.add(blocks->format.block_out);
+        key.add(blocks->format.block_in);
+        key.add(blocks->format.zero_points);
+        key.add(blocks->working_type);
+        key.add(blocks->is_transposed);
+    }
+}
+
+void add_quantization(PlanKey& key, const GemmProblem& problem) {
+    for (const Grid<Operand>* grid : {&problem.a, &problem.b}) {
+        for (const Operand& tile : *grid) {
+            add_format(key, tile);
+        }
+    }
+    key.add(problem.quantized_gate.has_value());
+    if (problem.quantized_gate) {
+        add_format(key, *problem.quantized_gate);
+    }
+    key.add(problem.quantized_output.has_value());
+    if (problem.quantized_output) {
+        key.add(problem.quantized_output->scaling);
+        key.add(problem.quantized_output->keeps_d);
+    }
+}
+
 PlanKey key_of(const GemmProblem& problem, PlanKey::Sizes sizes) {
     PlanKey key(sizes);
     key.add(problem.policy);
@@ -45,6 +76,7 @@ PlanKey key_of(const GemmProblem& problem, PlanKey::Sizes sizes) {
         key.add(backward->activation);
         key.add(same_view(backward->pre_activation, problem.d.front().values));
     }
+    add_quantization(key, problem);
     for_each_view(problem, [&](ViewRole, TileIndex, const TensorView& view) { key.add(view); });
     key.add(problem.column_sums.size());
     key.add(problem.flagged != nullptr);
@@ -56,26 +88,38 @@ PlanKey key_of(const GemmProblem& problem, PlanKey::Sizes sizes) {
 
 }  // namespace
 
+const SharedPlan& general_plan(const GemmProblem& problem) {
+    return problem.has_block_scales() && !problem.d.empty() ? dequantizing_plan() : unfused_plan();
+}
+
 SharedPlan GemmEngine::plan(const GemmProblem& problem, Stream& stream) {
-    if (problem.has_block_scales() && !problem.d.empty()) {
-        return problem.flagged != nullptr ? nullptr : dequantizing_plan(problem, stream);
+    if (problem.has_block_scales() || problem.quantized_output) {
+        BlockScaleKernels::of(stream.device());
     }
     if (problem.has_empty_axis()) {
-        return problem.flagged != nullptr ? nullptr : unfused_plan();
+        return problem.flagged != nullptr ? nullptr : with_quantized_output(general_plan(problem), problem);
     }
     const PlanKey key = key_of(problem, PlanKey::Sizes::exact);
     std::optional<Entry> entry = by_exact_shape_.find(key);
     if (!entry || (entry->is_provisional && may_tune(stream))) {
         entry = choose(problem, stream);
+        if (entry->plan) {
+            entry->plan->prepare(problem, stream);
+            // The plans of its panels may have been taken by rule.
+            entry->is_provisional |= problem.has_block_scales() && !may_tune(stream);
+        }
         by_exact_shape_.insert(key, *entry);
     }
     return std::move(entry->plan);
 }
 
 GemmEngine::Entry GemmEngine::choose(const GemmProblem& problem, Stream& stream) {
-    const GemmPlans plans = candidates(problem, stream.device());
+    GemmPlans plans = candidates(problem, stream.device());
     if (plans.empty()) {
         return {};
+    }
+    for (SharedPlan& plan : plans) {
+        plan = with_quantized_output(plan, problem);
     }
     // A flagged launch cannot be tried out: it would wait for the other ranks.
     if (problem.flagged != nullptr || !needs_warm_up()) {

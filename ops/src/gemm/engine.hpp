@@ -11,6 +11,9 @@
 
 namespace weft::detail {
 
+/// The plan that runs such a problem on any device, unless it is flagged.
+const SharedPlan& general_plan(const GemmProblem& problem);
+
 /// A device's GEMM back end, and the plans that have been chosen on it. Thread-safe.
 class GemmEngine : public PerDevice<GemmEngine> {
 public:
@@ -23,7 +26,7 @@ public:
     SharedPlan plan(const GemmProblem& problem, Stream& stream);
 
     /// The plans that can run the problem under its policy: at least one, unless it is flagged. The first is
-    /// the choice by rule.
+    /// the choice by rule. Each needs prepare() before it runs, and may leave a quantized_output to plan().
     virtual GemmPlans candidates(const GemmProblem& problem, const Device& device) = 0;
 
     /// Returns false, having queued nothing, if the BLAS has no kernel for this mix of types and alignments.

@@ -18,7 +18,7 @@ namespace {
 
 GemmProblem rows_of(GemmProblem problem, Range rows) {
     for_each_view(problem, [&](ViewRole role, TileIndex, TensorView& view) {
-        if (role.extent != Extent::k_by_n && role.extent != Extent::n && role.extent != Extent::one) {
+        if (has_m_rows(role.extent)) {
             view = view.rows(rows.empty() ? Range{} : rows);
         }
     });

@@ -32,6 +32,15 @@ struct Output {
     Epilogue epilogue{};
 };
 
+/// An activation's output d as the next GEMM's quantised input: the tensors of an InputQuantization of d.
+struct QuantizedOutput {
+    InputScaling scaling = InputScaling::token;
+    TensorView values{};
+    TensorView scales{};
+    TensorView fixed_scale{};  ///< Only for InputScaling::fixed.
+    bool keeps_d = true;       ///< If not, nothing reads d, and a plan may leave anything in it.
+};
+
 /// d(i, j) = its epilogue of the sum over l of a(i, l) b(l, j).
 ///
 /// Several weights are one problem: a row of b and d tiles forward, several k tiles for dx, and a column of a
@@ -65,6 +74,8 @@ struct GemmProblem {
     GemmPolicy policy{};
     /// Stands for the gate_b of an ActivationEpilogue, which can only be a plain view and is then absent.
     std::optional<Operand> quantized_gate{};
+    /// Only with an ActivationEpilogue.
+    std::optional<QuantizedOutput> quantized_output{};
 
     // Set on the way to a plan.
 

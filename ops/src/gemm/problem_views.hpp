@@ -10,12 +10,28 @@
 namespace weft::detail {
 
 /// Which of a GEMM's sizes a tensor has.
-enum class Extent : std::uint8_t { m_by_k, k_by_n, m_by_n, m, n, one };
+enum class Extent : std::uint8_t {
+    m_by_k,
+    k_by_n,  ///< Or, for a weight with block scales, its elements as they are stored.
+    m_by_n,
+    m,
+    n,
+    one,
+    m_by_any,  ///< A row for each of m: the scales of quantised tokens, or a quantised output.
+    weight_scales,
+    weight_zero_points,
+};
+
+constexpr bool has_m_rows(Extent extent) {
+    return extent == Extent::m_by_k || extent == Extent::m_by_n || extent == Extent::m ||
+           extent == Extent::m_by_any;
+}
 
 struct ViewRole {
     const char* name;
     Extent extent;
     bool is_output = false;
+    WeightType scaled_type = WeightType::plain;  ///< Of the elements that weight_scales belong to.
 };
 
 /// Calls visit(role, view) for each tensor of an Epilogue, const or not, whether it is present or absent.
@@ -46,16 +62,31 @@ template <class Problem, class Visit>
 void for_each_view(Problem& problem, const Visit& visit) {
     for_each_tile(problem.a, [&](TileIndex at, auto& tile) {
         visit(ViewRole{"a", Extent::m_by_k}, at, tile.values);
-        visit(ViewRole{"a_scale", tile.blocks ? Extent::m_by_k : Extent::one}, at, tile.scale);
+        visit(ViewRole{"a_scale", tile.blocks ? Extent::m_by_any : Extent::one}, at, tile.scale);
     });
-    for_each_tile(problem.b, [&](TileIndex at, auto& tile) {
+    const auto visit_weight = [&](TileIndex at, auto& tile) {
         visit(ViewRole{"b", Extent::k_by_n}, at, tile.values);
-        visit(ViewRole{"b_scale", Extent::one}, at, tile.scale);
-    });
+        if (tile.blocks) {
+            visit(ViewRole{"b_scale", Extent::weight_scales, false, tile.blocks->format.type}, at,
+                  tile.scale);
+            visit(ViewRole{"b_zero_point", Extent::weight_zero_points}, at, tile.blocks->zero_points);
+        } else {
+            visit(ViewRole{"b_scale", Extent::one}, at, tile.scale);
+        }
+    };
+    for_each_tile(problem.b, visit_weight);
+    if (problem.quantized_gate) {
+        visit_weight({}, *problem.quantized_gate);
+    }
     for_each_tile(problem.d, [&](TileIndex at, auto& tile) {
         visit(ViewRole{"d", Extent::m_by_n, true}, at, tile.values);
         for_each_epilogue_view(tile.epilogue, [&](ViewRole role, auto& view) { visit(role, at, view); });
     });
+    if (auto& output = problem.quantized_output) {
+        visit(ViewRole{"quantized_d", Extent::m_by_any, true}, TileIndex{}, output->values);
+        visit(ViewRole{"d_scale", Extent::m_by_any, true}, TileIndex{}, output->scales);
+        visit(ViewRole{"fixed_d_scale", Extent::one}, TileIndex{}, output->fixed_scale);
+    }
 }
 
 }  // namespace weft::detail

@@ -75,7 +75,7 @@ public:
     }
 
     GemmPlans candidates(const GemmProblem& problem, const Device& /*device*/) override {
-        return problem.flagged != nullptr ? GemmPlans{} : GemmPlans{unfused_plan()};
+        return problem.flagged != nullptr ? GemmPlans{} : GemmPlans{general_plan(problem)};
     }
 
 private:

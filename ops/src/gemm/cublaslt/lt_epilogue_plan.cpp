@@ -52,8 +52,9 @@ void LtEpiloguePlan::run(const GemmProblem& problem, Stream& stream) const {
 
 bool has_lt_epilogue(const GemmProblem& problem) {
     // cuBLASLt's GELU is not documented to be as accurate as f32 needs, and FP8 takes no activation.
-    if (size_of(problem.operand_type()) != 2 || !blas_layout(problem.a.front().values) ||
-        !blas_layout(problem.b.front().values) || !is_row_major(problem.d.front().values)) {
+    if (problem.has_block_scales() || size_of(problem.operand_type()) != 2 ||
+        !blas_layout(problem.a.front().values) || !blas_layout(problem.b.front().values) ||
+        !is_row_major(problem.d.front().values)) {
         return false;
     }
     if (const auto* forward = problem.epilogue<ActivationEpilogue>()) {

@@ -47,14 +47,14 @@ public:
             return plans;
         }
         if (path == GemmPath::automatic) {
-            plans.insert(own.beats_blas ? plans.end() : plans.begin(), unfused_plan());
+            plans.insert(own.beats_blas ? plans.end() : plans.begin(), general_plan(problem));
         }
         if ((path == GemmPath::automatic || path == GemmPath::cublaslt_epilogue) &&
             has_lt_epilogue(problem)) {
             plans.push_back(lt_epilogue_plan_);
         }
         if (plans.empty()) {
-            plans.push_back(unfused_plan());
+            plans.push_back(general_plan(problem));
         }
         return plans;
     }

@@ -13,7 +13,7 @@ namespace {
 
 bool suits_kernels(const GemmProblem& problem) {
     constexpr double most_outputs = 0x1p40;  // Leaves room to count tiles in 32 bits.
-    if (size_of(problem.operand_type()) != 2 ||
+    if (problem.has_block_scales() || size_of(problem.operand_type()) != 2 ||
         std::max({problem.a.rows(), problem.b.rows(), problem.b.columns()}) > most_tiles ||
         static_cast<double>(problem.m()) * static_cast<double>(problem.n()) > most_outputs) {
         return false;

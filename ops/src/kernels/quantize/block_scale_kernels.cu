@@ -1,4 +1,5 @@
 #include "kernels/quantize/block_scale_kernels.hpp"
+#include "kernels/quantize/cuda_block_scale.hpp"
 #include "kernels/support/launch_checked.cuh"
 #include "kernels/support/packet_access.cuh"
 
@@ -21,16 +22,6 @@ __global__ void dequantize_kernel(QuantizedMatrix matrix, std::int64_t row, std:
     });
 }
 
-/// A warp for each item. The count and the grid's stride are whole warps, so all lanes reach the reduction.
-__global__ void quantize_input_kernel(InputQuantization job) {
-    for_each_item(job.items() * warp_size, [&](std::int64_t index) {
-        const std::int64_t item = index / warp_size;
-        const auto lane = static_cast<int>(index % warp_size);
-        job.write(item, lane, warp_size,
-                  __reduce_max_sync(whole_warp, job.largest_bits(item, lane, warp_size)));
-    });
-}
-
 class CudaBlockScaleKernels final : public BlockScaleKernels {
 public:
     void dequantize(const QuantizedMatrix& matrix, std::int64_t row, std::int64_t column,
@@ -41,7 +32,7 @@ public:
     }
 
     void quantize_input(const InputQuantization& job, Stream& stream) const override {
-        launch_checked("quantising an input", job.items() * warp_size, stream, quantize_input_kernel, job);
+        launch_quantize_input(job, stream);
     }
 };
 
@@ -50,7 +41,8 @@ public:
 std::shared_ptr<BlockScaleKernels> BlockScaleKernels::for_cuda(const Device& device) {
     const CurrentGpu current(device);
     const OutsideCapture outside;
-    check_cuda(load_kernels(dequantize_kernel, quantize_input_kernel), "loading kernels", device);
+    check_cuda(load_kernels(dequantize_kernel), "loading kernels", device);
+    load_input_kernels(device);
     return std::make_shared<CudaBlockScaleKernels>();
 }
 

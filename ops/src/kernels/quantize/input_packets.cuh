@@ -1,0 +1,75 @@
+#pragma once
+
+// An InputQuantization on packets that a kernel holds in registers. The bits are those of its host loop.
+
+#include <cuda_fp8.h>
+
+#include "kernels/quantize/input_rows.hpp"
+#include "kernels/support/packet_access.cuh"
+
+namespace weft::detail {
+
+/// As InputQuantization::largest_bits().
+__device__ __forceinline__ std::uint32_t largest_bits_of(const Packet& values) {
+    std::uint32_t largest = 0;
+#pragma unroll
+    for (const float value : values) {
+        largest = max(largest, __float_as_uint(value) & 0x7fffffffU);
+    }
+    return largest;
+}
+
+/// The maximum over the 16 lanes that hold a block of 128 features. The whole warp calls it.
+__device__ __forceinline__ std::uint32_t largest_in_block(std::uint32_t largest) {
+#pragma unroll
+    for (int distance = 1; distance < input_block(InputScaling::block) / packet_size; distance *= 2) {
+        largest = max(largest, __shfl_xor_sync(whole_warp, largest, distance));
+    }
+    return largest;
+}
+
+/// values / scale in e4m3. No magnitude is above that of the bits `largest`.
+__device__ __forceinline__ uint2 quantize_packet(Packet values, float scale, std::uint32_t largest) {
+    if (scale >= 0x1p-60F && scale <= 0x1p60F && __uint_as_float(largest) <= 0x1p60F) {
+        // Far from overflow and underflow, one correction gives the rounded quotient, and keeps a zero's
+        // sign.
+        const float reciprocal = __frcp_rn(scale);
+#pragma unroll
+        for (float& value : values) {
+            const float estimate = __fmul_rn(value, reciprocal);
+            value = __fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate);
+        }
+    } else {
+#pragma unroll
+        for (float& value : values) {
+            value = __fdiv_rn(value, scale);
+        }
+    }
+    const auto pair = [&](int i) -> std::uint32_t {
+        return __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+/// Writes a packet, and its scale if it is the first to have it. `largest` is over all that share the scale,
+/// or for a fixed scale at least over the packet.
+__device__ __forceinline__ void write_quantized(const InputQuantization& job, PacketPosition at,
+                                                const Packet& values, std::uint32_t largest) {
+    constexpr std::int64_t block = input_block(InputScaling::block);
+    const float scale = job.scale_for(__uint_as_float(largest));
+    if (input_block(job.scaling) == 0 ? at.column == 0 : at.column % block == 0) {
+        *job.scales.address<float>(at.row, at.column / block) = scale;
+    }
+    const uint2 bytes = quantize_packet(values, scale, largest);
+    if (job.values.aligned_rows && at.count == packet_size) {
+        *reinterpret_cast<uint2*>(job.values.address<std::uint8_t>(at.row, 0) + at.column) = bytes;
+        return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < at.count; ++i) {
+        *job.values.address<std::uint8_t>(at.row, at.column + i) =
+            static_cast<std::uint8_t>(bits_as<std::uint64_t>(bytes) >> (8 * i));
+    }
+}
+
+}  // namespace weft::detail
