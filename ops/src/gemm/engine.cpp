@@ -40,6 +40,7 @@ void add_format(PlanKey& key, const Operand& operand) {
         key.add(blocks->format.block_out);
         key.add(blocks->format.block_in);
         key.add(blocks->format.zero_points);
+        key.add(blocks->format.input);
         key.add(blocks->working_type);
         key.add(blocks->is_transposed);
     }
@@ -58,7 +59,6 @@ void add_quantization(PlanKey& key, const GemmProblem& problem) {
     key.add(problem.quantized_output.has_value());
     if (problem.quantized_output) {
         key.add(problem.quantized_output->scaling);
-        key.add(problem.quantized_output->keeps_d);
     }
 }
 

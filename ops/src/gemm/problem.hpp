@@ -38,7 +38,6 @@ struct QuantizedOutput {
     TensorView values{};
     TensorView scales{};
     TensorView fixed_scale{};  ///< Only for InputScaling::fixed.
-    bool keeps_d = true;       ///< If not, nothing reads d, and a plan may leave anything in it.
 };
 
 /// d(i, j) = its epilogue of the sum over l of a(i, l) b(l, j).
@@ -74,7 +73,7 @@ struct GemmProblem {
     GemmPolicy policy{};
     /// Stands for the gate_b of an ActivationEpilogue, which can only be a plain view and is then absent.
     std::optional<Operand> quantized_gate{};
-    /// Only with an ActivationEpilogue.
+    /// Only with an ActivationEpilogue. Then nothing else reads d, and a plan may leave it unwritten.
     std::optional<QuantizedOutput> quantized_output{};
 
     // Set on the way to a plan.
