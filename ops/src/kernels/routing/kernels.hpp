@@ -8,9 +8,19 @@
 
 namespace weft::detail {
 
-/// Each has count() independent items, and an operator() for one, which both devices call.
-using RoutingJob = std::variant<ChooseExperts, AuxiliaryLoss, LogitGradients, CountSlots, ScanCounts,
-                                PlaceSlots, FindRows, CombineRows, WeightGradients>;
+/// Each has count() independent items, and an operator() for one, which both devices call. On a GPU, `lanes`
+/// threads call it together.
+using RoutingJob =
+    std::variant<ChooseExperts, AuxiliaryLoss, LogitGradients, SortFewSlots, CountSlots, ScanCounts,
+                 ScanLoads, PlaceSlots, FindRows, CombineRows, WeightGradients, AddBiasTerms>;
+
+/// logits [tokens, experts] = x weight' + bias, in f32. The weight has the type of x, or f32.
+struct RouterLogits {
+    TensorView x{};
+    TensorView weight{};
+    TensorView bias{};  ///< Optional.
+    TensorView logits{};
+};
 
 class RoutingKernels : public PerDevice<RoutingKernels> {
 public:
@@ -19,6 +29,13 @@ public:
 
     /// The job may have no items.
     virtual void run(const RoutingJob& job, Stream& stream) const = 0;
+
+    /// The order of the sums depends on the shapes alone, whatever the strides. By default this is a grouped
+    /// product, whose kernels must be loaded.
+    virtual void compute(const RouterLogits& job, Stream& stream) const;
+
+    /// Runs the sort that suits the number of slots.
+    void sort(const SlotSort& job, Stream& stream) const;
 };
 
 }  // namespace weft::detail

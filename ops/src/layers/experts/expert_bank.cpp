@@ -95,19 +95,21 @@ void ExpertBank::hidden_gradient(const TensorView& dy, Range tokens, Stream& str
 }
 
 void ExpertBank::weight_gradients(const TensorView& dy, const TensorView& gradients, Stream& stream) const {
-    RoutingKernels::of(stream.device())
-        .run(WeightGradients{.tokens = all_tokens_.size(),
-                             .top_k = gradients.size(1),
-                             .rows = is_shared_ ? Slots() : Slots(routes_.slot_rows()),
+    const WeightGradients slots{.tokens = all_tokens_.size(),
+                                .top_k = gradients.size(1),
+                                .rows = is_shared_ ? Slots() : Slots(routes_.slot_rows()),
+                                .parts = MatrixRef(parts_),
+                                .part_count = parts_.size(1),
+                                .gradients = MatrixRef(gradients)};
+    const RoutingKernels& kernels = RoutingKernels::of(stream.device());
+    kernels.run(slots, stream);
+    kernels.run(AddBiasTerms{.slots = slots,
                              .ids = Slots(routes_.ids()),
                              .first_expert = routes_.sizes().experts.begin,
-                             .parts = MatrixRef(parts_),
-                             .part_count = parts_.size(1),
                              .dy = MatrixRef(dy),
                              .bias = MatrixRef(down_bias_),
-                             .width = dy.size(1),
-                             .gradients = MatrixRef(gradients)},
-             stream);
+                             .width = dy.size(1)},
+                stream);
 }
 
 void ExpertBank::down_gradients(const TensorView& dy, bool accumulate, Stream& stream) const {

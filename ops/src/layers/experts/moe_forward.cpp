@@ -54,7 +54,7 @@ Saved moe_forward(const Group& group, const TensorView& x, const MoeTensors& ten
     const Reduction reduction = reduce_pipeline(tokens, job, steps.request(), stream);
 
     // The routes travel first, so that their sort hides behind the gather of x.
-    Pending routes = kept.routes.choose(x.as_matrix(), tensors, routing, stream);
+    Pending routes = kept.routes.choose(x.as_matrix(), tensors, routing, options.policy, stream);
     gather->start(stream);
     routes.wait(stream);
     kept.routes.sort(stream);

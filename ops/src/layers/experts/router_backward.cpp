@@ -4,6 +4,7 @@
 #include <weft/fill.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "pipeline/pipelines.hpp"
 #include "pipeline/small_vector.hpp"
 
 namespace weft::detail {
@@ -33,7 +34,13 @@ RouterBackward::RouterBackward(const BackwardCall& call, const MoeTensors& tenso
         weight_gradients_ = Tensor(routes.weights().shape(), DType::f32, stream);
     }
     if (reaches_logits && wants_dx) {
-        input_gradient_ = Tensor(x.shape(), DType::f32, stream);
+        input_gradient_ = Tensor(x.shape(), partial_sum_type(call.partial_sums, x.dtype()), stream);
+        weights_ = WorkingWeights(routers, x.dtype(), stream);
+        to_input_.emplace(GemmProblem{.a = Grid<Operand>::along(1, dys),
+                                      .b = Grid<Operand>::along(0, weights_.operands()),
+                                      .d = Output{input_gradient_, LinearEpilogue{}},
+                                      .policy = call.policy},
+                          stream);
     }
     parameter_gradients_.emplace(group, routers, dys, x, stream,
                                  GradientOptions{.accumulate = accumulate, .policy = call.policy});
@@ -73,19 +80,10 @@ void RouterBackward::run(Stream& stream) {
                             .gradients = MatrixRef(logit_gradients_),
                             .shared_gradients = MatrixRef(shared_logit_gradients_)},
              stream);
-
-    const auto to_input = [&](const TensorView& gradients, const LinearTensors& router, bool accumulate) {
-        if (gradients && input_gradient_) {
-            GroupedKernels::of(stream.device())
-                .run(GroupedProduct::by_rows(Groups::single({0, block.size()}), gradients.dtype(),
-                                             GroupedOperand::gathered(gradients), Direction::backward,
-                                             {router.weight}, {},
-                                             {.d = StackedMatrix(input_gradient_), .accumulate = accumulate}),
-                     stream);
-        }
-    };
-    to_input(logit_gradients_, tensors_.router, false);
-    to_input(shared_logit_gradients_, tensors_.shared_router, static_cast<bool>(logit_gradients_));
+    if (to_input_) {
+        weights_.cast(stream);
+        to_input_->run(stream);
+    }
 }
 
 void RouterBackward::parameter_gradients(Stream& stream) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "layers/common/parameter_gradients.hpp"
+#include "layers/common/weights.hpp"
 #include "layers/experts/routes.hpp"
 
 namespace weft::detail {
@@ -20,7 +21,7 @@ public:
     void start_sum(Stream& stream);
     /// Takes that sum to the logits, and on to input_gradient().
     void run(Stream& stream);
-    /// f32 [block, features], or absent.
+    /// [block, features] in the type of the partial sums, or absent.
     const TensorView& input_gradient() const { return input_gradient_; }
     /// Collective.
     void parameter_gradients(Stream& stream);
@@ -38,6 +39,8 @@ private:
     Tensor logit_gradients_;  // Absent unless something needs them, like the next two.
     Tensor shared_logit_gradients_;
     Tensor input_gradient_;
+    WorkingWeights weights_;
+    std::optional<PreparedGemm> to_input_;
     std::optional<ParameterGradients> parameter_gradients_;
     Pending sum_;  // After weight_gradients_, so that it is joined before they are freed.
 };

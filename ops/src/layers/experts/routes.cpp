@@ -5,6 +5,7 @@
 #include <weft/copy.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "gemm/prepared_gemm.hpp"
 #include "kernels/column_sums/kernels.hpp"
 
 namespace weft::detail {
@@ -13,17 +14,6 @@ namespace {
 /// A router picks an expert once. The caller's ids may repeat one.
 std::int64_t most_rows_per_token(const RoutingRule& rule, Range held, const Routing& given) {
     return given.ids && !held.empty() ? rule.top_k : std::min(rule.top_k, held.size());
-}
-
-/// The grouped kernel has one order of summation, unlike a tuned GEMM. So ranks that hold the same token
-/// choose the same experts for it. An f32 router is not rounded to the working type.
-void compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
-                    Stream& stream) {
-    GroupedKernels::of(stream.device())
-        .run(GroupedProduct::by_rows(Groups::single({0, x.size(0)}), router.weight.dtype(),
-                                     GroupedOperand::gathered(x), Direction::forward, {router.weight}, {},
-                                     {.d = StackedMatrix(logits), .bias = MatrixRef(router.bias)}),
-             stream);
 }
 
 }  // namespace
@@ -70,29 +60,53 @@ TensorView Routes::shared_weights() const {
     return sizes_.has_shared_router ? weights().columns({rule_.top_k, rule_.top_k + 1}) : TensorView();
 }
 
-Pending Routes::choose(const TensorView& x, const MoeTensors& tensors, const Routing& given, Stream& stream) {
+void Routes::compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
+                            GemmPolicy policy, Stream& stream) const {
+    constexpr std::int64_t few_logits = 16384;
+    // Ranks that hold the same token must choose the same experts, but a GEMM's order of summation follows
+    // from each rank's own strides and timings. It would also round an f32 router to the working type.
+    const bool must_agree = tokens_.group().size() > 1 && !is_gathered();
+    if (must_agree || router.weight.dtype() != x.dtype() || logits.element_count() <= few_logits) {
+        RoutingKernels::of(stream.device()).compute({x, router.weight, router.bias, logits}, stream);
+        return;
+    }
+    policy.allow_tf32 = false;
+    PreparedGemm({.a = Operand(x),
+                  .b = Operand(router.weight.transposed()),
+                  .d = Output{logits, LinearEpilogue{.bias = router.bias}},
+                  .policy = policy},
+                 stream)
+        .run(stream);
+}
+
+Pending Routes::choose(const TensorView& x, const MoeTensors& tensors, const Routing& given,
+                       const GemmPolicy& policy, Stream& stream) {
     const TraceScope scope("router", stream);
     const Range own = own_tokens();
     const TensorView shared = shared_weights().rows(own);  // Holds its logits at first.
     if (logits_) {
-        compute_logits(x, tensors.router, logits_, stream);
+        compute_logits(x, tensors.router, logits_, policy, stream);
     }
     if (shared) {
-        compute_logits(x, tensors.shared_router, shared, stream);
+        compute_logits(x, tensors.shared_router, shared, policy, stream);
     }
-    RoutingKernels::of(stream.device())
-        .run(ChooseExperts{.rule = rule_,
-                           .tokens = own.size(),
-                           .logits = MatrixRef(logits_),
-                           .choice_bias = MatrixRef(tensors.choice_bias),
-                           .shared_logits = MatrixRef(shared),
-                           .given_ids = MatrixRef(given.ids.as_matrix()),
-                           .given_weights = MatrixRef(given.weights.as_matrix()),
-                           .ids = Slots(ids().rows(own)),
-                           .weights = MatrixRef(weights().rows(own)),
-                           .probabilities = MatrixRef(probabilities_)},
-             stream);
-    if (tokens_.spread() == Spread::replicated || tokens_.group().size() == 1) {
+    const ChooseExperts choice{.rule = rule_,
+                               .tokens = own.size(),
+                               .logits = MatrixRef(logits_),
+                               .choice_bias = MatrixRef(tensors.choice_bias),
+                               .shared_logits = MatrixRef(shared),
+                               .given_ids = MatrixRef(given.ids.as_matrix()),
+                               .given_weights = MatrixRef(given.weights.as_matrix()),
+                               .ids = Slots(ids().rows(own)),
+                               .weights = MatrixRef(weights().rows(own)),
+                               .probabilities = MatrixRef(probabilities_)};
+    const RoutingKernels& kernels = RoutingKernels::of(stream.device());
+    if (sorts_with_choice()) {
+        kernels.run(SortFewSlots{slot_sort(), choice}, stream);
+    } else {
+        kernels.run(choice, stream);
+    }
+    if (!is_gathered()) {
         return {};
     }
     const CallScope advice = tokens_.advise();
@@ -100,26 +114,34 @@ Pending Routes::choose(const TensorView& x, const MoeTensors& tensors, const Rou
                                             {.partition = tokens_.partition()});
 }
 
+bool Routes::is_gathered() const {
+    return tokens_.spread() == Spread::scattered && tokens_.group().size() > 1;
+}
+
+bool Routes::sorts_with_choice() const {
+    return !is_gathered() && tokens_.total() <= SortFewSlots::most_chosen_tokens &&
+           SortFewSlots::takes(slot_sort());
+}
+
+SlotSort Routes::slot_sort() const {
+    return {.ids = Slots(ids()),
+            .weights = MatrixRef(weights()),
+            .tokens = static_cast<int>(tokens_.total()),
+            .top_k = static_cast<int>(rule_.top_k),
+            .experts = static_cast<int>(rule_.experts),
+            .held = sizes_.experts,
+            .loads = elements_of<std::int32_t>(loads_),
+            .offsets = elements_of<std::int32_t>(offsets_),
+            .rows = Slots(slot_rows_),
+            .row_tokens = elements_of<std::int32_t>(row_tokens_),
+            .row_weights = elements_of<float>(row_weights_)};
+}
+
 void Routes::sort(Stream& stream) const {
-    const TraceScope scope("sort by expert", stream);
-    SlotChunks slots{.ids = Slots(ids()),
-                     .tokens = tokens_.total(),
-                     .top_k = rule_.top_k,
-                     .experts = rule_.experts,
-                     .loads = elements_of<std::int32_t>(loads_)};
-    const Tensor counts({slots.chunks(), rule_.experts}, DType::i32, stream);
-    slots.counts = elements_of<std::int32_t>(counts);
-    const RoutingKernels& kernels = RoutingKernels::of(stream.device());
-    kernels.run(CountSlots{slots}, stream);
-    kernels.run(ScanCounts{slots}, stream);
-    kernels.run(PlaceSlots{.slots = slots,
-                           .weights = MatrixRef(weights()),
-                           .held = sizes_.experts,
-                           .offsets = elements_of<std::int32_t>(offsets_),
-                           .rows = Slots(slot_rows_),
-                           .row_tokens = elements_of<std::int32_t>(row_tokens_),
-                           .row_weights = elements_of<float>(row_weights_)},
-                stream);
+    if (!sorts_with_choice()) {
+        const TraceScope scope("sort by expert", stream);
+        RoutingKernels::of(stream.device()).sort(slot_sort(), stream);
+    }
 }
 
 Groups Routes::groups_of(Range tokens, Stream& stream) const {
@@ -152,7 +174,7 @@ void Routes::report(const Routing& wanted, Stream& stream) {
     const Tensor sums({rule_.experts}, DType::f32, stream);
     column_sums({probabilities_, sums}, stream);
     probabilities_ = {};
-    if (tokens_.spread() == Spread::scattered && tokens_.group().size() > 1) {
+    if (is_gathered()) {
         tokens_.group().all_reduce(sums, sums, stream);
     }
     RoutingKernels::of(stream.device())

@@ -14,8 +14,10 @@ public:
     Routes(const Tokens& tokens, const RoutingRule& rule, const MoeSizes& sizes, const Routing& given,
            Stream& stream);
 
-    /// Routes the matrix x of this rank's own tokens, and starts to tell the other ranks.
-    Pending choose(const TensorView& x, const MoeTensors& tensors, const Routing& given, Stream& stream);
+    /// Routes the matrix x of this rank's own tokens, and starts to tell the other ranks. It may tune a GEMM
+    /// first, so it comes before all other communication.
+    Pending choose(const TensorView& x, const MoeTensors& tensors, const Routing& given,
+                   const GemmPolicy& policy, Stream& stream);
     /// Once that has arrived.
     void sort(Stream& stream) const;
     /// Fills the outputs. The auxiliary loss is collective.
@@ -50,6 +52,14 @@ public:
     void set_stream(Stream& stream);
 
 private:
+    void compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
+                        GemmPolicy policy, Stream& stream) const;
+    /// Whether ranks route different tokens, and tell each other.
+    bool is_gathered() const;
+    /// Whether one launch in choose() does the sort too.
+    bool sorts_with_choice() const;
+    SlotSort slot_sort() const;
+
     Tokens tokens_;
     RoutingRule rule_;
     MoeSizes sizes_;

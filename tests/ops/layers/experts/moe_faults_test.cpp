@@ -219,8 +219,12 @@ TEST_CASE("Rows of experts past 2^31 elements", "[.][moe-huge]") {
     const Tensor alone({1, 7168}, DType::bf16, stream);
     fill_uniform(x, -1, 1, stream);
     const Range last{tokens - 1, tokens};
-    layer.forward(x, y, stream, {.inference = true});
-    layer.forward(x.rows(last), alone, stream, {.inference = true});
+    // The logits' last bits depend on the size of the batch, so the lone token replays its routing.
+    const Tensor ids({tokens, 8}, DType::i32, stream);
+    const Tensor weights(ids.shape(), DType::f32, stream);
+    layer.forward(x, y, stream, {.inference = true}, {.chosen_ids = ids, .chosen_weights = weights});
+    layer.forward(x.rows(last), alone, stream, {.inference = true},
+                  {.ids = ids.rows(last), .weights = weights.rows(last)});
     CHECK(to_vector<float>(alone, stream) != std::vector<float>(7168));
     CHECK(matches(y.rows(last), download(alone, stream), exact, stream));
 }

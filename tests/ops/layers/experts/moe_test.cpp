@@ -51,6 +51,63 @@ TEST_CASE("A mixture of experts works in 16 bits, over several tiles", "[moe][la
     run_in_all_shardings(c);
 }
 
+TEST_CASE("Routing works with more experts, groups and slots than a warp has lanes",
+          "[moe][routing][layers]") {
+    const std::array<RoutingRule, 4> rules{{
+        {.experts = 70, .top_k = 35, .normalize = false},
+        {.experts = 120, .top_k = 9, .scoring = Scoring::sigmoid, .groups = 3, .top_groups = 2},
+        {.experts = 80, .top_k = 5, .scoring = Scoring::sigmoid, .groups = 40, .top_groups = 35},
+        {.experts = 33, .top_k = 1, .normalize = false},
+    }};
+    constexpr std::array dtypes{DType::f32, DType::bf16, DType::f16, DType::f16};
+    for (std::size_t index = 0; index < rules.size(); ++index) {
+        for (const bool sequence_parallel : {true, false}) {
+            run_moe_case({.layer = {.features = index == 0 ? 264 : 24,
+                                    .hidden_features = 8,
+                                    .routing = rules[index],
+                                    .dtype = dtypes[index],
+                                    .expert_bias = index == 0,
+                                    .choice_bias = index == 1,
+                                    .shared_hidden_features = index == 1 ? 8 : 0,
+                                    .shared_router = index == 1},
+                          .tokens = sequence_parallel ? 67 : 19,
+                          .forward = {.sequence_parallel = sequence_parallel},
+                          .residual = true});
+        }
+    }
+}
+
+TEST_CASE("Routing works with enough tokens for the router to be a GEMM", "[moe][routing][layers]") {
+    MoeCase c{.layer = gpt_oss_like(), .tokens = std::int64_t{230} * world().size()};
+    c.layer.routing = {.experts = 72, .top_k = 2};
+    c.layer.clamp.reset();
+    c.layer.dtype = DType::bf16;
+    for (const bool f32_router : {false, true}) {
+        for (const bool sequence_parallel : {true, false}) {
+            c.layer.f32_router = f32_router;
+            c.forward.sequence_parallel = sequence_parallel;
+            run_moe_case(c);
+        }
+    }
+}
+
+TEST_CASE("The choice of experts has the same bits alone as in one launch with the sort",
+          "[moe][routing][layers]") {
+    Stream stream = device().make_stream();
+    for (MoeOptions options : {mixtral_like(), deepseek_like()}) {
+        options.routing.experts = 72;
+        ParallelMoe layer(Group::alone(device()), options);
+        const Tensor x = upload(random_matrix(200, options.features, DType::f32, 1), DType::f32, stream);
+        const auto weights_of = [&](Range tokens) {
+            const Tensor y({tokens.size(), options.features}, DType::f32, stream);
+            const Tensor weights({tokens.size(), options.routing.top_k}, DType::f32, stream);
+            layer.forward(x.rows(tokens), y, stream, {.inference = true}, {.chosen_weights = weights});
+            return download(weights, stream);
+        };
+        CHECK(matches(weights_of({50, 70}), weights_of({0, 200}).rows({50, 70}), exact));
+    }
+}
+
 TEST_CASE("The caller may give the ids, or the weights too", "[moe][layers]") {
     for (const Given given : {Given::ids, Given::ids_and_weights}) {
         run_in_all_shardings({.layer = qwen2_like(), .given = given});
