@@ -13,20 +13,27 @@ namespace weft::detail {
 /// The unit in which warps share out a row.
 constexpr int chunk_columns = 256;
 
-/// normed = (x - mean) / sqrt(mean((x - mean)^2) + epsilon) * weight + bias, along each row of x.
+/// normed = (x - mean) / sqrt(mean((x - mean)^2) + epsilon) * factor + bias, along each row of x.
 struct NormRef {
     WEFT_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(weight); }
+    /// What multiplies a column, from its stored weight.
+    WEFT_HOST_DEVICE float factor(float stored) const { return stored + weight_offset; }
 
     MatrixRef weight;
     MatrixRef bias;  ///< Optional.
     MatrixRef normed;
     float epsilon = 0;
-    bool centers = false;  ///< Otherwise `mean` stands for 0.
+    bool centers = false;         ///< Otherwise `mean` stands for 0.
+    float weight_offset = -0.0F;  ///< Minus zero leaves every value as it is.
 };
 
 /// x = some terms in order, then the bias, then the residual, in fp32 and rounded once; and its norm. The
-/// biases and the weight may be f32, and all else has one type. An output may be the same view as any matrix.
+/// biases and the weight may be f32, and all else has the type of the norm's output. Where x is f32, so may
+/// the terms and the residual be. An output may be the same view as any matrix.
 struct NormedSum {
+    /// The type of x. Without a total, it is that of the one term.
+    DType sum_type(const MatrixRef& first_term) const { return (total ? total : first_term).dtype; }
+
     MatrixRef bias{};      ///< Optional.
     MatrixRef residual{};  ///< Optional.
     MatrixRef total{};     ///< Optional. Gets x.
@@ -54,7 +61,7 @@ struct RowStatistics {
     float scale = 0;
 };
 
-/// The gradient through the norm of one row, for g = d_normed * weight.
+/// The gradient through the norm of one row, for g = d_normed * factor.
 struct RowGradient {
     WEFT_HOST_DEVICE float at(float standardized, float g) const {
         return fmaf(-standardized, projection, g - mean) * scale;

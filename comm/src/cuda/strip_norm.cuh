@@ -102,8 +102,9 @@ public:
         const NormRef& norm = job_.norm;
         Stored normed{};
         const auto apply = [&](int k, const Packet& weights, const Packet& biases) {
-            normed[k] = Access::round(normed_packet(statistics_, Access::widen(totals[k]), weights, biases),
-                                      job_.partial.dtype);
+            normed[k] =
+                Access::round(normed_packet(norm, statistics_, Access::widen(totals[k]), weights, biases),
+                              job_.partial.dtype);
         };
         if (is_held(norm.weight) && (!norm.bias || (centers && is_held(norm.bias)))) {
 #pragma unroll

@@ -39,6 +39,7 @@ struct NormTensors {
     TensorView bias{};              ///< Optional, for either kind.
     TensorView weight_gradient{};   ///< Output.
     TensorView bias_gradient{};     ///< Output.
+    bool zero_centered = false;     ///< Multiplies by 1 + weight, added in fp32, as Gemma does.
 };
 
 /// A norm of a layer's y, after the bias and the residual. See <weft/norm.hpp>.
@@ -66,7 +67,8 @@ struct ForwardOptions {
     bool skip_bias_add = false;
     /// Added to y, and shaped like it. May be the same view as y. Not for a column-parallel layer.
     TensorView residual{};
-    /// Also writes the norm of y, as part of the reduction. Not for a column-parallel layer.
+    /// Also writes the norm of y, as part of the reduction. y and the residual may then be f32, whatever the
+    /// working type. Not for a column-parallel layer.
     std::optional<FusedNorm> norm{};
     GemmPolicy policy{};  ///< Reaches every GEMM.
     /// Each rank's part of the first axis under sequence parallelism, for any split. It makes `total_tokens`

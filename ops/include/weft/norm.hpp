@@ -8,7 +8,8 @@
 //     norm.backward(saved.take_norm(), d_normed, d_sum, stream, {.residual_gradient = d_sum});
 //     mlp.backward(std::move(saved), d_sum, dh, stream);  // d_sum is the residual's gradient too
 //
-// The sum is rounded to the working type. Its norm is then computed in fp32, and rounded once.
+// The sum is rounded to the working type, unless you give an f32 tensor for it, or for a layer's y. The
+// residual may then be f32 too. The norm is then computed in fp32, and rounded once.
 // Below, "own tokens" are this rank's under sequence parallelism, and all tokens without it.
 
 #include <cstdint>
@@ -27,6 +28,7 @@ struct NormOptions {
     bool bias = false;              ///< Either kind may have one.
     /// The weight starts at one and the bias at zero, unless the initializer is `none` or a custom one.
     ParameterOptions parameters{};
+    bool zero_centered = false;  ///< Multiplies by 1 + weight, as Gemma does. The weight then starts at zero.
 };
 
 /// Options of one call. All ranks pass the same ones.
@@ -58,7 +60,8 @@ public:
     const NormOptions& options() const { return options_; }  ///< As it was built.
 
     /// normed = norm(x + residual), all [own tokens, features]. Communicates nothing. `normed` may be the
-    /// same view as x, for inference or if there is a sum.
+    /// same view as x, for inference or if there is a sum. x may be f32 if the sum is, or if there is neither
+    /// a sum nor a residual.
     Saved forward(const TensorView& x, const TensorView& normed, Stream& stream,
                   const NormForwardOptions& options = {});
     /// The same, where x is the sum of all ranks' `partial_sum`, [all tokens, features]: a reduce-scatter
@@ -71,15 +74,20 @@ public:
 
     /// For the Saved of any of the three. d_sum = the gradient through the norm + residual_gradient, and is
     /// that of x and of the residual alike. It may be the same view as d_normed, or absent if it is not
-    /// wanted. The Saved borrows the sum, or x if there is none; BackwardOptions::x replaces that.
+    /// wanted. The Saved borrows the sum, or x if there is none; BackwardOptions::x replaces that. d_sum and
+    /// the residual gradient have the type of what it borrows.
     void backward(Saved&& saved, const TensorView& d_normed, const TensorView& d_sum, Stream& stream,
                   const BackwardOptions& options = {});
+    /// For an f32 sum: also rounds d_sum to the working type, as the dy of the layer before. d_x may be the
+    /// same view as d_normed, or absent.
+    void backward(Saved&& saved, const TensorView& d_normed, const TensorView& d_sum, const TensorView& d_x,
+                  Stream& stream, const BackwardOptions& options = {});
 
 private:
     NormOptions options_;
 };
 
-/// Norm::forward on parameters in your own memory. The working type is that of x.
+/// Norm::forward on parameters in your own memory. The working type is that of `normed`.
 Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& tensors,
                    const TensorView& normed, Stream& stream, const NormForwardOptions& options = {});
 /// Norm::reduce_and_forward likewise. The working type is that of `partial_sum`, but see
@@ -90,5 +98,8 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& partial_sum,
 /// Norm::backward likewise.
 void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& d_normed,
                    const TensorView& d_sum, Stream& stream, const BackwardOptions& options = {});
+void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& d_normed,
+                   const TensorView& d_sum, const TensorView& d_x, Stream& stream,
+                   const BackwardOptions& options = {});
 
 }  // namespace weft

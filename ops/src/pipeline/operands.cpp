@@ -22,16 +22,25 @@ Operands::Operands(const Check& check, std::string_view name, const TensorView& 
 
 void Operands::input(std::string_view name, const TensorView& view, const Shape& shape,
                      const TensorView& may_be) {
+    summand(name, view, shape, /*may_be_f32=*/false, may_be);
+}
+
+void Operands::output(std::string_view name, const TensorView& view, const Shape& shape) {
+    sum(name, view, shape, /*may_be_f32=*/false);
+}
+
+void Operands::summand(std::string_view name, const TensorView& view, const Shape& shape, bool may_be_f32,
+                       const TensorView& may_be) {
     check_.input(name, view);
-    check_activation(name, view, shape);
+    check_activation(name, view, shape, may_be_f32);
     if (!same_view(view, may_be)) {
         add({name, &view, false});
     }
 }
 
-void Operands::output(std::string_view name, const TensorView& view, const Shape& shape) {
+void Operands::sum(std::string_view name, const TensorView& view, const Shape& shape, bool may_be_f32) {
     check_.output(name, view);
-    check_activation(name, view, shape);
+    check_activation(name, view, shape, may_be_f32);
     add({name, &view, true});
 }
 
@@ -98,9 +107,12 @@ const Shape& Operands::weight_shape(std::string_view name, const TensorView& wei
     return weight.shape();
 }
 
-void Operands::check_activation(std::string_view name, const TensorView& view, const Shape& shape) const {
+void Operands::check_activation(std::string_view name, const TensorView& view, const Shape& shape,
+                                bool may_be_f32) const {
     check_shape(name, view, shape);
-    check_.dtype(name, view, dtype_);
+    if (!may_be_f32 || view.dtype() != DType::f32) {
+        check_.dtype(name, view, dtype_);
+    }
     check_rows(name, view);
 }
 

@@ -23,6 +23,8 @@ public:
              const Tokens* tokens = nullptr);
 
     const Check& check() const { return check_; }
+    /// For the tensors that follow.
+    void set_working_type(DType dtype) { dtype_ = dtype; }
 
     // Activations: required, in the working type, and with leading axes that fold into rows.
 
@@ -30,6 +32,11 @@ public:
     void input(std::string_view name, const TensorView& view, const Shape& shape,
                const TensorView& may_be = {});
     void output(std::string_view name, const TensorView& view, const Shape& shape);
+
+    /// As input() and output(), for a norm's sum or what is added to it.
+    void summand(std::string_view name, const TensorView& view, const Shape& shape, bool may_be_f32,
+                 const TensorView& may_be = {});
+    void sum(std::string_view name, const TensorView& view, const Shape& shape, bool may_be_f32);
 
     /// As input() or output(), for a rank's partial sum in f32.
     void f32_partial_sum(std::string_view name, const TensorView& view, const Shape& shape, bool written);
@@ -59,7 +66,8 @@ private:
         bool written;
     };
 
-    void check_activation(std::string_view name, const TensorView& view, const Shape& shape) const;
+    void check_activation(std::string_view name, const TensorView& view, const Shape& shape,
+                          bool may_be_f32) const;
     void check_shape(std::string_view name, const TensorView& view, const Shape& shape) const;
     void check_rows(std::string_view name, const TensorView& view) const;
     void check_parameter(std::string_view name, const TensorView& view, const Shape& shape) const;

@@ -61,9 +61,11 @@ struct Reduction {
 /// y = this rank's own rows of the sum of all ranks' partial sums, plus the bias and the residual of
 /// `addends`, each counted once. The residual is shaped like y, and may be the same view.
 struct ReduceJob {
-    DType partial_type() const { return partial_sum_type(partial_sums, y.dtype()); }
-    /// Whether the partial sums have a wider type than y, which then cannot hold them.
-    bool widens() const { return partial_type() != y.dtype(); }
+    /// With a norm, y may be f32 instead.
+    DType working_type() const { return (norm ? norm.normed : y).dtype(); }
+    DType partial_type() const { return partial_sum_type(partial_sums, working_type()); }
+    /// Whether the partial sums or y are wider than the working type. A last pass then writes y.
+    bool widens() const { return partial_type() != working_type() || y.dtype() != working_type(); }
 
     TensorView y{};
     LinearEpilogue addends{};

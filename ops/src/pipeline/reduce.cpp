@@ -14,10 +14,10 @@ namespace weft::detail {
 
 void sum_partials(std::span<const TensorView> partials, const LinearEpilogue& addends, const TensorView& y,
                   const RowNorm& norm, Stream& stream) {
-    if (partials.front().dtype() == y.dtype()) {
+    if (partials.front().dtype() == y.dtype() || y.dtype() == DType::f32) {
         sum_with_addends(partials, addends, y, norm, stream);
     } else {
-        sum_with_addends(partials, addends, y, {}, stream);  // The norm's kernel reads one type.
+        sum_with_addends(partials, addends, y, {}, stream);  // The norm's kernel reads no wider type.
         apply_norm(y, norm, stream);
     }
 }
@@ -34,7 +34,8 @@ void Reduce::sum_block(std::span<const TensorView> partials, const TensorView& s
 
 namespace {
 
-/// At one rank the producer writes y itself, and only the norm is left; or it writes f32, to be rounded.
+/// At one rank the producer writes y itself, and only the norm is left; or it writes a buffer, to be
+/// converted.
 class LoneReduce final : public Reduce {
 public:
     using Reduce::Reduce;
@@ -42,7 +43,7 @@ public:
 private:
     void send(std::size_t /*step*/, Stream& /*stream*/) override {}
     void collect(Stream& stream) override {
-        if (job().widens()) {
+        if (!job().partial) {
             sum_partials({&buffer(), 1}, job().addends, job().y, job().norm, stream);
         } else {
             apply_norm(job().y, job().norm, stream);

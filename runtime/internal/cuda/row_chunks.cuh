@@ -42,6 +42,11 @@ auto visit_packet_type(DType dtype, std::int64_t columns, bool aligned, const Vi
 /// Reaches packets of matrices of T, and of vectors that may instead be f32.
 template <class T>
 struct RowAccess : PackedAccess<T> {
+    static __device__ __forceinline__ void store_rounded(const MatrixRef& matrix, PacketPosition at,
+                                                         const typename PackedAccess<T>::Raw& raw) {
+        *PackedAccess<T>::address(matrix, at) = raw;
+    }
+
     static __device__ __forceinline__ Packet read_vector(const MatrixRef& vector, PacketPosition at) {
         if (!is_half<T> || vector.dtype == DType::f32) {
             return read_floats(static_cast<const float*>(vector.data) + at.column);
@@ -97,11 +102,11 @@ __device__ __forceinline__ Packet centered(Packet values, float mean, PacketPosi
     return values;
 }
 
-__device__ __forceinline__ Packet normed_packet(const RowStatistics& statistics, Packet values,
-                                                const Packet& weights, const Packet& biases) {
+__device__ __forceinline__ Packet normed_packet(const NormRef& norm, const RowStatistics& statistics,
+                                                Packet values, const Packet& weights, const Packet& biases) {
 #pragma unroll
     for (int i = 0; i < packet_size; ++i) {
-        values[i] = statistics.normed(values[i], weights[i], biases[i]);
+        values[i] = statistics.normed(values[i], norm.factor(weights[i]), biases[i]);
     }
     return values;
 }

@@ -34,7 +34,7 @@ void host_normed_sum(std::span<const MatrixRef> terms, const NormedSum& job) {
             for (const MatrixRef& addend : addends) {
                 sum += addend.get(row, column);
             }
-            x[column] = visit_compute_type(norm.normed.dtype, [sum](auto type) {
+            x[column] = visit_compute_type(job.sum_type(terms.front()), [sum](auto type) {
                 return static_cast<float>(static_cast<decltype(type)>(sum));
             });
         }
@@ -44,7 +44,8 @@ void host_normed_sum(std::span<const MatrixRef> terms, const NormedSum& job) {
                 job.total.set(row, column, x[column]);
             }
             const float bias = norm.bias ? norm.bias.get(0, column) : 0;
-            norm.normed.set(row, column, statistics.normed(x[column], norm.weight.get(0, column), bias));
+            const float factor = norm.factor(norm.weight.get(0, column));
+            norm.normed.set(row, column, statistics.normed(x[column], factor, bias));
         }
     }
 }

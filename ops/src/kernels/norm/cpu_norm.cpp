@@ -23,7 +23,7 @@ void host_norm_backward(const NormBackward& job, const TensorView& gradients) {
         for (std::int64_t column = 0; column < job.columns; ++column) {
             const float d_normed = job.d_normed.get(row, column);
             const double standardized = statistics.standardized(x[column]);
-            g[column] = d_normed * job.norm.weight.get(0, column);
+            g[column] = d_normed * job.norm.factor(job.norm.weight.get(0, column));
             g_sum += g[column];
             projection_sum += g[column] * standardized;
             sums[column] += d_normed * standardized;
@@ -34,9 +34,14 @@ void host_norm_backward(const NormBackward& job, const TensorView& gradients) {
         };
         const RowGradient gradient{job.norm.centers ? mean(g_sum) : 0, mean(projection_sum),
                                    statistics.scale};
-        for (std::int64_t column = 0; job.d_x && column < job.columns; ++column) {
+        for (std::int64_t column = 0; (job.d_sum || job.d_x) && column < job.columns; ++column) {
             const float residual = job.residual_gradient ? job.residual_gradient.get(row, column) : 0;
-            job.d_x.set(row, column, gradient.at(statistics.standardized(x[column]), g[column]) + residual);
+            const float value = gradient.at(statistics.standardized(x[column]), g[column]) + residual;
+            for (const MatrixRef* output : {&job.d_sum, &job.d_x}) {
+                if (*output) {
+                    output->set(row, column, value);
+                }
+            }
         }
     }
     std::transform(sums.begin(), sums.begin() + gradients.element_count(),

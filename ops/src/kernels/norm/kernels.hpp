@@ -19,12 +19,14 @@ struct NormTerms {
     int count = 0;
 };
 
-/// d_x = the gradient through the norm of x, plus the residual gradient. All four have one type, and d_x may
-/// be the same view as either of the other gradients.
+/// d_sum = d_x = the gradient through the norm of x, plus the residual gradient. d_normed and d_x have the
+/// working type, and the other three that of x, which may be f32. An output may be the same view as either
+/// of the other gradients.
 struct NormBackward {
     MatrixRef x;
     MatrixRef d_normed;
     MatrixRef residual_gradient;  ///< Optional.
+    MatrixRef d_sum;              ///< Optional.
     MatrixRef d_x;                ///< Optional.
     NormRef norm;                 ///< Without its bias and its output.
     std::int64_t rows = 0;

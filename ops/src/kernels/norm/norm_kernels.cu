@@ -52,7 +52,7 @@ __device__ __forceinline__ void backward_row(RowTeam<T>& team, const NormBackwar
         const Packet weights = Access::read_vector(job.norm.weight, at);
 #pragma unroll
         for (int i = 0; i < packet_size; ++i) {
-            values[i] = __fmul_rn(values[i], weights[i]);
+            values[i] = __fmul_rn(values[i], job.norm.factor(weights[i]));
         }
         return values;
     };
@@ -75,14 +75,19 @@ __device__ __forceinline__ void backward_row(RowTeam<T>& team, const NormBackwar
         for (float& value : standardized) {
             value = statistics.standardized(value);
         }
-        if (job.d_x) {
+        if (job.d_sum || job.d_x) {
             Packet values = weighted(dy, at);
             const Packet addends = job.residual_gradient ? residual.get(k, at) : Packet{};
 #pragma unroll
             for (int i = 0; i < packet_size; ++i) {
                 values[i] = __fadd_rn(gradient.at(standardized[i], values[i]), addends[i]);
             }
-            Access::store(job.d_x, at, values);
+            if (job.d_sum) {
+                Access::store(job.d_sum, at, values);
+            }
+            if (job.d_x) {
+                Access::store(job.d_x, at, values);
+            }
         }
         if (sums.count > 0) {
             Packet weight_sums = read_floats(running + at.column);
@@ -145,12 +150,12 @@ class CudaNormKernels final : public NormKernels {
 public:
     void forward(const NormTerms& terms, const NormedSum& job, Stream& stream) const override {
         const CurrentGpu current(stream.device());
-        const DType dtype = job.norm.normed.dtype;
+        const DType dtype = job.sum_type(terms[0]);
         bool aligned = is_aligned(job);
         for (int term = 0; term < terms.count; ++term) {
             aligned = aligned && terms[term].aligned_rows;
         }
-        auto* kernel = visit_row_type(dtype, job.columns, aligned,
+        auto* kernel = visit_row_type(dtype, job.norm.normed.dtype, job.columns, aligned,
                                       [](auto type) { return &norm_forward_kernel<decltype(type)>; });
         const int warps = row_warps(job.columns, dtype, ceil_div(job.rows, assumed_sms));
         const auto blocks = std::min<std::int64_t>(ceil_div(job.rows, teams_per_block(warps)), 1 << 24);
@@ -162,8 +167,8 @@ public:
     void backward(const NormBackward& job, const TensorView& gradients, Stream& stream) const override {
         const CurrentGpu current(stream.device());
         const bool aligned =
-            are_aligned({job.x, job.d_normed, job.residual_gradient, job.d_x, job.norm.weight});
-        auto* kernel = visit_row_type(job.x.dtype, job.columns, aligned,
+            are_aligned({job.x, job.d_normed, job.residual_gradient, job.d_sum, job.d_x, job.norm.weight});
+        auto* kernel = visit_row_type(job.x.dtype, job.d_normed.dtype, job.columns, aligned,
                                       [](auto type) { return &norm_backward_kernel<decltype(type)>; });
         // One wave of teams, with rows shared out evenly.
         const int warps = row_warps(job.columns, job.x.dtype);
@@ -209,7 +214,7 @@ void load_for(const Device& device) {
 std::shared_ptr<NormKernels> NormKernels::for_cuda(const Device& device) {
     const CurrentGpu current(device);
     const OutsideCapture outside;
-    load_for<BFloat16, Float16, float, Streamed>(device);
+    load_for<BFloat16, Float16, float, Mixed, Streamed>(device);
     ColumnSumKernels::of(device);
     return std::make_shared<CudaNormKernels>();
 }

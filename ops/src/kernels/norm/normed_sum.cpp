@@ -8,7 +8,8 @@
 namespace weft::detail {
 
 NormRef RowNorm::ref() const {
-    return {MatrixRef(weight), MatrixRef(bias), MatrixRef(normed), epsilon, centers};
+    return {MatrixRef(weight), MatrixRef(bias), MatrixRef(normed),
+            epsilon,           centers,         zero_centered ? 1.0F : -0.0F};
 }
 
 void sum_with_addends(std::span<const TensorView> terms, const LinearEpilogue& addends, const TensorView& y,

@@ -18,11 +18,13 @@ struct RowNorm {
     TensorView normed{};  ///< A matrix.
     float epsilon = 0;
     bool centers = false;
+    bool zero_centered = false;
 };
 
 /// y = the terms in order, then the bias, then the residual, in fp32 and rounded once. If there is a norm,
-/// the same kernel writes that of y, and y may then be absent unless there are several terms. All are
-/// matrices of one type but the bias, and an output may be the same view as any other.
+/// the same kernel writes that of y, and y may then be absent unless there are several terms. It then has the
+/// type of the one term. With a norm, the inputs have the type of its output, or f32 if y does. An output may
+/// be the same view as any other.
 void sum_with_addends(std::span<const TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
                       const RowNorm& norm, Stream& stream);
 

@@ -79,7 +79,7 @@ __device__ __forceinline__ void run_normed_sum(RowTeam<T>& team, const NormTerms
         team.for_each_packet([&](int k, PacketPosition at) {
             const Packet weights = Access::read_vector(norm.weight, at);
             const Packet biases = norm.bias ? Access::read_vector(norm.bias, at) : Packet{};
-            Access::store(norm.normed, at, normed_packet(statistics, x.get(k, at), weights, biases));
+            Access::store(norm.normed, at, normed_packet(norm, statistics, x.get(k, at), weights, biases));
         });
     });
 }

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/row_chunks.cuh"
+#include "kernels/norm/mixed_rows.cuh"
 
 namespace weft::detail {
 
@@ -31,10 +31,14 @@ inline int row_warps(std::int64_t columns, DType dtype, std::int64_t rows_per_sm
 }
 
 /// Calls `visitor(T{})` with the element type if a team can hold such rows, and otherwise with Streamed.
+/// `dtype` is that of the sum, and `working` that of its norm.
 template <class Visitor>
-auto visit_row_type(DType dtype, std::int64_t columns, bool aligned, const Visitor& visitor) {
-    const bool fits = columns <= most_row_warps * columns_held_by_warp(dtype);
-    return visit_packet_type(dtype, columns, aligned && fits, visitor);
+auto visit_row_type(DType dtype, DType working, std::int64_t columns, bool aligned, const Visitor& visitor) {
+    const bool fits = aligned && columns <= most_row_warps * columns_held_by_warp(dtype);
+    if (fits && dtype != working && columns % packet_size == 0) {
+        return visitor(Mixed{});
+    }
+    return visit_packet_type(dtype, columns, fits, visitor);
 }
 
 /// Shared memory for a block's sums. They alternate between two halves, so each takes one barrier.
@@ -189,7 +193,8 @@ public:
                                             const MatrixRef& copy, const MatrixRef& /*scratch*/) {
         team.for_each_packet([&](int k, PacketPosition at) { packets_[k] = Access::narrow(values(k, at)); });
         if (copy) {
-            team.for_each_packet([&](int k, PacketPosition at) { *Access::address(copy, at) = packets_[k]; });
+            team.for_each_packet(
+                [&](int k, PacketPosition at) { Access::store_rounded(copy, at, packets_[k]); });
         }
     }
 

@@ -88,15 +88,19 @@ void check_replaceable_input(Operands& operands, const TensorView& x, const Shap
 
 void check_output(Operands& operands, const TensorView& y, const Shape& shape,
                   const ForwardOptions& options) {
-    operands.output("y", y, shape);
+    operands.sum("y", y, shape, /*may_be_f32=*/options.norm.has_value());
     if (options.residual) {
-        operands.input("residual", options.residual, shape, y);
+        operands.summand("residual", options.residual, shape, y.dtype() == DType::f32, y);
     }
 }
 
 RowNorm row_norm(const NormTensors& tensors, const TensorView& normed) {
-    return {tensors.weight, tensors.bias, normed.as_matrix(), tensors.epsilon,
-            tensors.kind == NormKind::layer};
+    return {tensors.weight,
+            tensors.bias,
+            normed.as_matrix(),
+            tensors.epsilon,
+            tensors.kind == NormKind::layer,
+            tensors.zero_centered};
 }
 
 RowNorm fused_norm(const ForwardOptions& options) {

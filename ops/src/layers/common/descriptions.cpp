@@ -98,13 +98,14 @@ void describe_linear(Comparison& comparison, Pass pass, Parallel parallel, std::
     }
 }
 
-void describe_norm_kind(Comparison& comparison, NormKind kind, float epsilon) {
+void describe_norm_kind(Comparison& comparison, NormKind kind, float epsilon, bool zero_centered) {
     comparison.add(kind == NormKind::layer ? "a LayerNorm" : "an RMSNorm");
     comparison.option("epsilon", epsilon);
+    comparison.option("zero_centered", zero_centered);
 }
 
 void describe_norm(Comparison& comparison, Pass pass, const NormTensors& tensors) {
-    describe_norm_kind(comparison, tensors.kind, tensors.epsilon);
+    describe_norm_kind(comparison, tensors.kind, tensors.epsilon, tensors.zero_centered);
     comparison.same_values("norm weight", tensors.weight);
     if (pass == Pass::forward) {
         comparison.same_values("norm bias", tensors.bias);

@@ -31,6 +31,6 @@ enum class Parallel : std::uint8_t { column, row };
 void describe_linear(Comparison& comparison, Pass pass, Parallel parallel, std::string_view prefix,
                      const LinearTensors& linear);
 void describe_norm(Comparison& comparison, Pass pass, const NormTensors& tensors);
-void describe_norm_kind(Comparison& comparison, NormKind kind, float epsilon);
+void describe_norm_kind(Comparison& comparison, NormKind kind, float epsilon, bool zero_centered);
 
 }  // namespace weft::detail

@@ -99,8 +99,8 @@ void LayerState::begin_forward(const TensorView& x, Stream& stream, std::string_
         [&] { join_forward(x, stream, name); });
 }
 
-void LayerState::begin_local_forward(const TensorView& x, Stream& stream) {
-    join_forward(x, stream);
+void LayerState::begin_local_forward(const TensorView& x, Stream& stream, std::string_view name) {
+    join_forward(x, stream, name);
     compare_later(kind_.forward, group_, stream, [&](Comparison& comparison) { describe(comparison); });
 }
 

@@ -42,7 +42,7 @@ public:
     /// The same without the checking mode, for a call that has this layer among others and describe()s it.
     void join_forward(const TensorView& x, Stream& stream, std::string_view name = "x");
     /// The same for a forward that communicates nothing.
-    void begin_local_forward(const TensorView& x, Stream& stream);
+    void begin_local_forward(const TensorView& x, Stream& stream, std::string_view name = "x");
     /// Adds what it was constructed with.
     void describe(Comparison& comparison) const;
     Saved adopt(Saved saved) const;

@@ -18,6 +18,7 @@ constexpr LayerKind norm_kind{"norm forward", "norm backward"};
 struct SavedNorm {
     void set_stream(Stream& /*stream*/) {}
 
+    DType dtype = DType::f32;  ///< The working type. The sum may be f32 instead.
     /// Whether the same rows on all ranks would be a mistake, which forward could not look for.
     bool expects_distinct_rows = false;
 };
@@ -26,10 +27,16 @@ void check_epsilon(const Check& check, float epsilon);
 /// Validates what both passes use.
 void check_weight(Operands& operands, const NormTensors& tensors, std::int64_t features);
 
-/// The tensor that gives a reduction its working type, and its name.
-std::pair<const TensorView&, std::string_view> working_tensor(const TensorView& partial_sum,
-                                                              const TensorView& normed,
-                                                              const NormForwardOptions& options);
+/// The tensor that gives a call its working type, and its name.
+using WorkingTensor = std::pair<const TensorView&, std::string_view>;
+
+/// For a norm by itself: x, unless that is f32.
+WorkingTensor working_input(const TensorView& x, const TensorView& normed);
+/// For a reduction.
+WorkingTensor working_tensor(const TensorView& partial_sum, const TensorView& normed,
+                             const NormForwardOptions& options);
+/// For a layer that has no input in that type: y, unless that is f32 and has a norm.
+WorkingTensor working_output(const TensorView& y, const ForwardOptions& options);
 
 /// Validates the norm among a layer's options, if there is one, for this y.
 void check_fused_norm(Operands& operands, const Group& group, const TensorView& y,

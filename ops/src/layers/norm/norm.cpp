@@ -22,13 +22,14 @@ std::unique_ptr<LayerState> make_state(const Group& group, const NormOptions& op
     ParameterOptions parameters = options.parameters;
     parameters.layout = WeightLayout::out_in;
     if (!parameters.custom_initializer && parameters.initializer != Initializer::none) {
-        parameters.custom_initializer = [](const Parameter& parameter, Stream& stream) {
-            fill(parameter.value, parameter.name == "weight" ? 1 : 0, stream);
+        parameters.custom_initializer = [weight = options.zero_centered ? 0 : 1](const Parameter& parameter,
+                                                                                 Stream& stream) {
+            fill(parameter.value, parameter.name == "weight" ? weight : 0, stream);
         };
     }
     const auto describe = [options](Comparison& comparison) {
         comparison.option("features", options.features);
-        describe_norm_kind(comparison, options.kind, options.epsilon);
+        describe_norm_kind(comparison, options.kind, options.epsilon, options.zero_centered);
         comparison.option("bias", options.bias);
     };
     return std::make_unique<LayerState>(check, norm_kind, group, options.dtype,
@@ -42,7 +43,8 @@ NormTensors tensors_of(const Norm& norm) {
             .weight = held.weight,
             .bias = held.bias,
             .weight_gradient = held.weight_gradient,
-            .bias_gradient = held.bias_gradient};
+            .bias_gradient = held.bias_gradient,
+            .zero_centered = norm.options().zero_centered};
 }
 
 }  // namespace
@@ -53,7 +55,8 @@ Norm::Norm(const Group& group, const NormOptions& options)
 
 Saved Norm::forward(const TensorView& x, const TensorView& normed, Stream& stream,
                     const NormForwardOptions& options) {
-    state().begin_local_forward(x, stream);
+    const auto [working, name] = detail::working_input(x, normed);
+    state().begin_local_forward(working, stream, name);
     return state().adopt(norm_forward(group(), x, detail::tensors_of(*this), normed, stream, options));
 }
 
@@ -71,12 +74,17 @@ FusedNorm Norm::into(const TensorView& normed) {
 
 void Norm::backward(Saved&& saved, const TensorView& d_normed, const TensorView& d_sum, Stream& stream,
                     const BackwardOptions& options) {
+    backward(std::move(saved), d_normed, d_sum, TensorView(), stream, options);
+}
+
+void Norm::backward(Saved&& saved, const TensorView& d_normed, const TensorView& d_sum, const TensorView& d_x,
+                    Stream& stream, const BackwardOptions& options) {
     if (saved && saved.state()->tokens.spread() == detail::Spread::scattered) {
         state().begin_backward(saved, stream);
     } else {
         state().begin_local_backward(saved, stream);
     }
-    norm_backward(std::move(saved), detail::tensors_of(*this), d_normed, d_sum, stream, options);
+    norm_backward(std::move(saved), detail::tensors_of(*this), d_normed, d_sum, d_x, stream, options);
 }
 
 }  // namespace weft

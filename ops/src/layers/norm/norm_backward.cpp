@@ -59,6 +59,12 @@ private:
 
 void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& d_normed,
                    const TensorView& d_sum, Stream& stream, const BackwardOptions& options) {
+    norm_backward(std::move(saved), tensors, d_normed, d_sum, TensorView(), stream, options);
+}
+
+void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& d_normed,
+                   const TensorView& d_sum, const TensorView& d_x, Stream& stream,
+                   const BackwardOptions& options) {
     using namespace detail;
     const TraceScope scope(norm_kind.backward, stream);
     BackwardCall call(norm_kind, saved, stream, options);
@@ -80,11 +86,15 @@ void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& 
         }
     };
     const auto validate = [&] {
+        call.check_input_gradient(d_sum, options, "d_sum");  // In the type of the sum.
+        call.operands.set_working_type(kept_in<SavedNorm>(call.state).dtype);
         check_weight(call.operands, tensors, features);
         call.operands.gradient("the norm's weight_gradient", tensors.weight_gradient, {features});
         call.operands.gradient("the norm's bias_gradient", tensors.bias_gradient, {features});
-        call.operands.input("d_normed", d_normed, call.x.shape(), d_sum);
-        call.check_input_gradient(d_sum, options, "d_sum");
+        call.operands.input("d_normed", d_normed, call.x.shape(), same_view(d_normed, d_x) ? d_x : d_sum);
+        if (d_x) {
+            call.operands.output("d_x", d_x, call.x.shape());
+        }
     };
     if (is_scattered) {
         validate_call(norm_kind.backward, call.tokens.group(), stream, describe, validate);
@@ -99,11 +109,12 @@ void norm_backward(Saved&& saved, const NormTensors& tensors, const TensorView& 
     const Saved consumed = consume(saved, stream);
     if (x.element_count() == 0) {
         fill(gradients.own_term(), 0, stream);
-    } else if (d_sum || tensors.weight_gradient || tensors.bias_gradient) {
+    } else if (d_sum || d_x || has_gradients) {
         kernels.backward({.x = MatrixRef(x),
                           .d_normed = MatrixRef(d_normed.as_matrix()),
                           .residual_gradient = MatrixRef(options.residual_gradient.as_matrix()),
-                          .d_x = MatrixRef(d_sum.as_matrix()),
+                          .d_sum = MatrixRef(d_sum.as_matrix()),
+                          .d_x = MatrixRef(d_x.as_matrix()),
                           .norm = row_norm(tensors, {}).ref(),
                           .rows = x.size(0),
                           .columns = features},

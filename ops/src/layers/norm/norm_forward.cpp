@@ -20,7 +20,7 @@ void check_norm(Operands& operands, const NormTensors& tensors, const TensorView
 }
 
 /// Backward needs no more of the tokens than their group, and whether they are scattered.
-Saved save_norm(const Tokens& tokens, const TensorView& sum, bool inference, SavedNorm kept = {}) {
+Saved save_norm(const Tokens& tokens, const TensorView& sum, bool inference, SavedNorm kept) {
     return save(norm_kind, tokens, sum, {.inference = inference}, kept);
 }
 
@@ -54,17 +54,25 @@ void check_forward_tensors(Operands& operands, const NormTensors& tensors, const
                            const Shape& shape, const NormForwardOptions& options) {
     check_norm(operands, tensors, normed, shape);
     if (options.sum) {
-        operands.output("sum", options.sum, shape);
+        operands.sum("sum", options.sum, shape, /*may_be_f32=*/true);
     }
     if (options.residual) {
-        operands.input("residual", options.residual, shape, options.sum);
+        operands.summand("residual", options.residual, shape, /*may_be_f32=*/true, options.sum);
     }
+}
+
+/// An f32 residual stream must not be rounded on its way.
+void check_sum_holds(const Check& check, std::string_view name, const TensorView& term,
+                     const TensorView& normed, const NormForwardOptions& options) {
+    check.that(!term || term.dtype() == normed.dtype() || (options.sum && options.sum.dtype() == DType::f32),
+               "{} is f32 but normed is {}, so there must be a sum in f32", name, normed.dtype());
 }
 
 /// The input of either forward may be the same view as one output.
 void check_input(Operands& operands, std::string_view name, const TensorView& input, const TensorView& normed,
                  const NormForwardOptions& options) {
-    operands.input(name, input, input.shape(), same_view(input, normed) ? normed : options.sum);
+    operands.summand(name, input, input.shape(), /*may_be_f32=*/true,
+                     same_view(input, normed) ? normed : options.sum);
 }
 
 }  // namespace
@@ -80,9 +88,22 @@ void check_weight(Operands& operands, const NormTensors& tensors, std::int64_t f
     operands.parameter("the norm's weight", tensors.weight, {features});
 }
 
-std::pair<const TensorView&, std::string_view> working_tensor(const TensorView& partial_sum,
-                                                              const TensorView& normed,
-                                                              const NormForwardOptions& options) {
+WorkingTensor working_input(const TensorView& x, const TensorView& normed) {
+    if (x && x.dtype() == DType::f32) {
+        return {normed, "normed"};
+    }
+    return {x, "x"};
+}
+
+WorkingTensor working_output(const TensorView& y, const ForwardOptions& options) {
+    if (options.norm && y.dtype() == DType::f32) {
+        return {options.norm->normed, "normed"};
+    }
+    return {y, "y"};
+}
+
+WorkingTensor working_tensor(const TensorView& partial_sum, const TensorView& normed,
+                             const NormForwardOptions& options) {
     if (options.partial_sums == PartialSums::f32) {
         return {normed, "normed"};
     }
@@ -96,14 +117,15 @@ void check_fused_norm(Operands& operands, const Group& group, const TensorView& 
     }
     if (LayerState* owner = options.norm->owner) {
         operands.check().that(owner->group() == group, "the norm belongs to another group than the layer");
-        owner->join_forward(y, stream, "y");
+        const auto [working, name] = working_output(y, options);
+        owner->join_forward(working, stream, name);
     }
     check_norm(operands, options.norm->tensors, options.norm->normed, y.shape());
 }
 
 Saved with_fused_norm(Saved saved, const TensorView& y, const ForwardOptions& options) {
     if (saved && options.norm) {
-        Saved norm = save_norm(saved.state()->tokens, y, false);
+        Saved norm = save_norm(saved.state()->tokens, y, false, {.dtype = options.norm->normed.dtype()});
         const LayerState* owner = options.norm->owner;
         saved.state()->norm = owner != nullptr ? owner->adopt(std::move(norm)) : std::move(norm);
     }
@@ -118,9 +140,14 @@ Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& t
     const TraceScope scope(norm_kind.forward, stream);
     const Check check = check_call(norm_kind.forward, group, stream);
     const Tokens tokens = rows_of_norm(check, group, x, options);
-    Operands operands(check, "x", x);
+    const auto [working, name] = working_input(x, normed);
+    Operands operands(check, name, working);
     check_input(operands, "x", x, normed, options);
     check_forward_tensors(operands, tensors, normed, x.shape(), options);
+    check_sum_holds(check, "residual", options.residual, normed, options);
+    if (options.residual || options.sum) {
+        check_sum_holds(check, "x", x, normed, options);
+    }
     const bool in_place = x.element_count() > 0 && same_view(x, normed);  // Empty tensors all look alike.
     check.that(options.inference || options.sum || !(options.residual || in_place),
                "backward reads what is normed, so {} requires a sum, except for inference",
@@ -129,7 +156,8 @@ Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& t
     sum_with_addends(std::array{x.as_matrix()}, {.residual = options.residual.as_matrix()},
                      options.sum.as_matrix(), row_norm(tensors, normed), stream);
     return save_norm(tokens, options.sum ? options.sum : x, options.inference,
-                     {.expects_distinct_rows =
+                     {.dtype = normed.dtype(),
+                      .expects_distinct_rows =
                           options.sequence_parallel && !options.sharded_rows && !options.token_partition});
 }
 
@@ -155,6 +183,7 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& partial_sum,
             operands.f32_partial_sum("partial_sum", partial_sum, partial_sum.shape(), /*written=*/false);
         }
         check_forward_tensors(operands, tensors, normed, found.own_shape(partial_sum.size(-1)), options);
+        check_sum_holds(check, "residual", options.residual, normed, options);
         check.that(options.inference || options.sum,
                    "backward reads what is normed, so a reduction requires a sum, except for inference");
         return found;
@@ -167,7 +196,7 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& partial_sum,
                     .partial = partial_sum.as_matrix(),
                     .partial_sums = options.partial_sums},
                    options.overlap, stream);
-    return save_norm(tokens, options.sum, options.inference);
+    return save_norm(tokens, options.sum, options.inference, {.dtype = normed.dtype()});
 }
 
 }  // namespace weft

@@ -18,7 +18,7 @@ void bare_all_reduce(const Group& group, const TensorView& partial, const Tensor
 }
 
 Saved saved_by_norm(const Group& group, const TensorView& x) {
-    return save(norm_kind, replicated_tokens(group, x), x, {});
+    return save(norm_kind, replicated_tokens(group, x), x, {}, SavedNorm{.dtype = x.dtype()});
 }
 
 }  // namespace weft::detail

@@ -64,10 +64,11 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
         const Range own = own_ids(check, group, vocabulary);
         flat_ids = id_vector(check, "ids", ids);
         Tokens found = tokens_of_ids(check, group, ids, options);
-        Operands operands(check, "y", y, &found);
+        const auto [working, name] = working_output(y, options);
+        Operands operands(check, name, working, &found);
         const std::int64_t features = operands.weight_shape("weight", weight)[1];
         operands.parameter("weight", weight, {own.size(), features});
-        operands.output("y", y, found.own_shape(features));
+        check_output(operands, y, found.own_shape(features), options);
         check.apart("ids", ids, "y", y);
         check_fused_norm(operands, group, y, options, stream);
         check.apart("ids", ids, "normed", fused_norm(options).normed);
@@ -148,7 +149,8 @@ ParallelEmbedding::ParallelEmbedding(const Group& group, const EmbeddingOptions&
 
 Saved ParallelEmbedding::forward(const TensorView& ids, const TensorView& y, Stream& stream,
                                  const ForwardOptions& options) {
-    state().begin_forward(y, stream, "y");
+    const auto [working, name] = detail::working_output(y, options);
+    state().begin_forward(working, stream, name);
     return state().adopt(
         embedding_forward(group(), vocabulary_, ids, state().linears().front().weight, y, stream, options));
 }

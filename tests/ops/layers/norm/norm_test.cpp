@@ -26,6 +26,7 @@ NormCase varied(NormCase norm_case, int turn) {
     norm_case.accumulate = turn % 4 < 2;
     norm_case.f32_parameters = turn % 5 < 2;
     norm_case.in_place = turn % 7 < 3;
+    norm_case.zero_centered = turn % 11 < 4;
     return norm_case;
 }
 

@@ -54,7 +54,8 @@ NormTrial::NormTrial(const NormCase& norm_case, Stream& stream)
                       .epsilon = norm_epsilon,
                       .dtype = case_.dtype,
                       .bias = has_bias(),
-                      .parameters = {.allocate = false}}) {
+                      .parameters = {.allocate = false},
+                      .zero_centered = case_.zero_centered}) {
     const Layout layout = world().rank() % 2 == 0 ? case_.layout : Layout();
     const DType parameter_type = case_.f32_parameters ? DType::f32 : case_.dtype;
     for (GuardedTensor* vector : {&weight_, &bias_, &d_weight_, &d_bias_}) {
@@ -64,8 +65,17 @@ NormTrial::NormTrial(const NormCase& norm_case, Stream& stream)
     if (has_bias()) {
         norm_.bind("bias", bias_, d_bias_);
     }
-    for (GuardedTensor* matrix : {&residual_, &sum_, &normed_, &d_normed_, &d_residual_, &d_sum_}) {
-        *matrix = GuardedTensor({own_.size(), case_.columns}, case_.dtype, stream, layout);
+    const auto make = [&](bool is_f32, std::initializer_list<GuardedTensor*> matrices) {
+        for (GuardedTensor* matrix : matrices) {
+            *matrix = GuardedTensor({own_.size(), case_.columns}, is_f32 ? DType::f32 : case_.dtype, stream,
+                                    layout);
+        }
+    };
+    make(false, {&normed_, &d_normed_});
+    make(case_.f32_residual, {&residual_});
+    make(case_.f32_sum, {&sum_, &d_residual_, &d_sum_});
+    if (case_.f32_sum) {
+        make(false, {&d_x_});
     }
 
     Shape x_shape{case_.source == NormSource::terms ? case_.rows : own_.size(), case_.columns};
@@ -88,28 +98,36 @@ NormTrial::NormTrial(const NormCase& norm_case, Stream& stream)
                                          .down_bias = has_bias(),
                                          .parameters = parameters});
     }
-    x_ = GuardedTensor(x_shape, case_.dtype, stream, layout);
+    x_ =
+        GuardedTensor(x_shape, case_.f32_source && !row_ && !mlp_ ? DType::f32 : case_.dtype, stream, layout);
+}
+
+const GuardedTensor& NormTrial::sum() const {
+    return case_.in_place && case_.residual && residual_.dtype() == sum_.dtype() ? residual_ : sum_;
 }
 
 const GuardedTensor& NormTrial::normed() const {
     const bool may_be_x =
         case_.source == NormSource::x || (case_.source == NormSource::terms && !case_.sequence_parallel);
-    return case_.in_place && may_be_x ? x_ : normed_;
+    return case_.in_place && may_be_x && x_.dtype() == case_.dtype ? x_ : normed_;
 }
 
 /// Returns what the source gives. Wherever a GEMM or a collective may round, small integers keep it exact.
 Matrix NormTrial::refill_source(std::uint64_t seed) {
     const auto [rows, columns] = std::pair(case_.rows, case_.columns);
     if (case_.source == NormSource::x) {
-        Matrix x = random_matrix(rows, columns, case_.dtype, seed);
+        Matrix x = random_matrix(rows, columns, x_.dtype(), seed);
         values_.x = x.rows(own_);
         return x;
     }
     if (case_.source == NormSource::terms) {
-        const bool sums_in_f32 = case_.overlap == Overlap::ring || case_.overlap == Overlap::peer;
+        // The small all-reduce rounds its total before it joins an f32 sum.
+        const bool sums_in_f32 =
+            case_.f32_source || case_.overlap == Overlap::ring ||
+            (case_.overlap == Overlap::peer && (case_.sequence_parallel || !case_.f32_sum));
         Matrix total(rows, columns);
         for (int rank = 0; rank < world().size(); ++rank) {
-            const Matrix term = sums_in_f32 ? random_matrix(rows, columns, case_.dtype, seed + rank)
+            const Matrix term = sums_in_f32 ? random_matrix(rows, columns, x_.dtype(), seed + rank)
                                             : random_integers(rows, columns, -9, 9, seed + rank);
             total = std::move(total) + term;
             if (rank == world().rank()) {
@@ -143,7 +161,7 @@ void NormTrial::refill(std::uint64_t seed) {
     if (case_.residual) {
         // Off centre, so that the two kinds differ.
         const Matrix residual =
-            rounded(random(case_.rows, case_.dtype) + Matrix(1, case_.columns, 1), case_.dtype);
+            rounded(random(case_.rows, residual_.dtype()) + Matrix(1, case_.columns, 1), residual_.dtype());
         assign(residual_, residual.rows(own_), stream_);
         values_.sum = values_.sum + residual;
     }
@@ -151,7 +169,7 @@ void NormTrial::refill(std::uint64_t seed) {
     values_.bias = has_bias() ? random(1, weight_.dtype()) : Matrix(1, case_.columns);
     values_.old_gradient = random(1, weight_.dtype());
     values_.d_normed = random(case_.rows, case_.dtype);
-    values_.d_residual = random(case_.rows, case_.dtype);
+    values_.d_residual = random(case_.rows, d_residual_.dtype());
     assign(weight_, values_.weight, stream_);
     assign(bias_, values_.bias, stream_);
     assign(d_weight_, values_.old_gradient, stream_);
@@ -162,13 +180,15 @@ void NormTrial::refill(std::uint64_t seed) {
 
 Saved NormTrial::forward() {
     const TensorView residual = case_.residual ? residual_ : TensorView();
+    const PartialSums partial_sums = case_.f32_source ? PartialSums::f32 : PartialSums::same;
     if (row_ || mlp_) {
         const ForwardOptions options{.total_tokens = case_.rows,
                                      .sequence_parallel = case_.sequence_parallel,
                                      .overlap = case_.overlap,
                                      .residual = residual,
                                      .norm = norm_.into(normed()),
-                                     .policy = {.tune = false, .path = case_.path}};
+                                     .policy = {.tune = false, .path = case_.path},
+                                     .partial_sums = partial_sums};
         return (row_ ? row_->forward(x_, sum(), stream_, options)
                      : mlp_->forward(x_, sum(), stream_, options))
             .take_norm();
@@ -176,14 +196,15 @@ Saved NormTrial::forward() {
     const NormForwardOptions options{.sequence_parallel = case_.sequence_parallel,
                                      .overlap = case_.overlap,
                                      .residual = residual,
-                                     .sum = sum()};
+                                     .sum = sum(),
+                                     .partial_sums = partial_sums};
     return case_.source == NormSource::x ? norm_.forward(x_, normed(), stream_, options)
                                          : norm_.reduce_and_forward(x_, normed(), stream_, options);
 }
 
 void NormTrial::step() {
     norm_.backward(
-        forward(), d_normed_, d_sum(), stream_,
+        forward(), d_normed_, d_sum(), d_x(), stream_,
         {.accumulate = case_.accumulate, .residual_gradient = case_.residual ? d_residual_ : TensorView()});
 }
 
@@ -194,8 +215,10 @@ void NormTrial::check() const {
         static_cast<int>(case_.source), case_.rows, case_.columns, to_string(case_.dtype),
         static_cast<int>(case_.kind), case_.f32_parameters, case_.residual, case_.sequence_parallel,
         static_cast<int>(case_.overlap), case_.accumulate, case_.in_place, to_string(case_.layout)));
+    CAPTURE(case_.zero_centered, case_.f32_sum, case_.f32_residual, case_.f32_source);
     const Tolerance once = tolerance(case_.dtype).at_scale(1);
-    CHECK(matches(sum(), values_.sum.rows(own_), once, stream_));
+    const Tolerance of_sum = tolerance(sum().dtype()).at_scale(1);
+    CHECK(matches(sum(), values_.sum.rows(own_), of_sum, stream_));
     if (&normed() != &x_) {
         CHECK(matches(x_, values_.x, exact, stream_));
     }
@@ -203,16 +226,24 @@ void NormTrial::check() const {
     // The rest is of the sum as it was rounded.
     const Matrix own_sum = download(sum(), stream_);
     const NormReference reference(case_.sequence_parallel ? gathered(own_sum, case_.rows) : own_sum,
-                                  values_.weight, case_.kind == NormKind::layer, norm_epsilon);
+                                  values_.weight + Matrix(1, case_.columns, case_.zero_centered ? 1 : 0),
+                                  case_.kind == NormKind::layer, norm_epsilon);
     CHECK(matches(normed(), (reference.normed() + values_.bias).rows(own_), once, stream_));
     const Tensor alone(normed().shape(), case_.dtype, stream_);
     norm_forward(world(), sum(),
-                 {case_.kind, norm_epsilon, weight_, has_bias() ? TensorView(bias_) : TensorView()}, alone,
-                 stream_);
+                 {.kind = case_.kind,
+                  .epsilon = norm_epsilon,
+                  .weight = weight_,
+                  .bias = has_bias() ? TensorView(bias_) : TensorView(),
+                  .zero_centered = case_.zero_centered},
+                 alone, stream_);
     CHECK(matches(normed(), download(alone, stream_), exact, stream_));
     const Matrix through = reference.input_gradient(values_.d_normed);
-    CHECK(matches(d_sum(), (case_.residual ? through + values_.d_residual : through).rows(own_), once,
+    CHECK(matches(d_sum(), (case_.residual ? through + values_.d_residual : through).rows(own_), of_sum,
                   stream_));
+    if (case_.f32_sum) {
+        CHECK(matches(d_x(), rounded(download(d_sum(), stream_), case_.dtype), exact, stream_));
+    }
 
     const auto check_gradient = [&](const GuardedTensor& gradient, const Matrix& expected) {
         CHECK(matches(gradient, case_.accumulate ? expected + values_.old_gradient : expected,

@@ -32,6 +32,10 @@ struct NormCase {
     bool in_place = false;
     Layout layout{};  ///< Of activations and the norm's parameters, on even ranks. Odd ones are contiguous.
     GemmPath path = GemmPath::automatic;
+    bool zero_centered = false;
+    bool f32_sum = false;       ///< And so its gradients. Backward then also rounds d_sum into d_x.
+    bool f32_residual = false;  ///< Only with an f32 sum, like the next.
+    bool f32_source = false;    ///< x itself, or the partial sums.
 };
 
 class NormTrial {
@@ -48,9 +52,10 @@ private:
     Matrix refill_source(std::uint64_t seed);
     Saved forward();
     bool has_bias() const { return case_.kind == NormKind::layer; }
-    const GuardedTensor& sum() const { return case_.in_place && case_.residual ? residual_ : sum_; }
+    const GuardedTensor& sum() const;
     const GuardedTensor& normed() const;
     const GuardedTensor& d_sum() const { return case_.in_place ? d_residual_ : d_sum_; }
+    const GuardedTensor& d_x() const { return case_.in_place && case_.f32_sum ? d_normed_ : d_x_; }
 
     NormCase case_;
     Stream& stream_;
@@ -59,7 +64,7 @@ private:
     std::optional<RowParallelLinear> row_;
     std::optional<ParallelMlp> mlp_;
     GuardedTensor weight_, bias_, d_weight_, d_bias_;
-    GuardedTensor x_, residual_, sum_, normed_, d_normed_, d_residual_, d_sum_;
+    GuardedTensor x_, residual_, sum_, normed_, d_normed_, d_residual_, d_sum_, d_x_;
 
     struct Values {  // Of all ranks' rows.
         Matrix x, sum, weight, bias, d_normed, d_residual, old_gradient;
