@@ -49,13 +49,18 @@ protected:
     /// The lane, now behind the stream's work so far.
     Stream& fork();
     /// Marks the lane's work so far for end().
-    void mark_lane() { lane_done_ = memory_->lane().record(); }
+    void mark_lane() { lane_done_ = lane_.record(); }
+    /// Copies the rows of that rank's shard on the lane: all, or those that the mover picks.
+    void transfer(int peer, const TensorView& source, const TensorView& target);
+    bool has_mover() const { return static_cast<bool>(mover_); }
     void wait_for_lane(const Event& event);
 
 private:
     std::shared_ptr<PeerMemory> memory_;
     PeerMemory::Kind kind_;
     Stream stream_;
+    RowMover mover_;
+    Stream& lane_;
     std::optional<int> index_;
     std::optional<Event> lane_done_;
     std::uint64_t capture_ = 0;
@@ -64,7 +69,8 @@ private:
 };
 
 /// Every rank puts its shard in its outbox, from where the others' copy engines fetch it into memory of their
-/// own. So the result can live as long as it likes, and once started it needs neither an SM nor another rank.
+/// own. So the result can live as long as it likes, and once started it needs no other rank, and
+/// without a RowMover no SM.
 class GatherExchange final : public PeerExchange {
 public:
     GatherExchange(const Group& group, const ExchangeShape& shape, Stream& stream)
@@ -75,7 +81,7 @@ public:
     void start(const TensorView& shard, const TensorView& whole, const Partition& rows);
     /// Makes the stream wait for the rows of the rank `distance` behind. After start().
     void await_rows(int distance);
-    /// Reaches epoch() when that rank's rows are here.
+    /// Reaches epoch() when that rank's rows are here. Not with a RowMover.
     const std::uint32_t* arrival(int peer) const { return &own().arrived[peer]; }
     /// A constant, so that the host can raise those flags without knowing how often graphs have been
     /// replayed.
@@ -84,7 +90,10 @@ public:
 private:
     int source_at(int distance) const { return (rank() + size() - distance) % size(); }
 
-    std::vector<Event> arrivals_;  // Only in a capture, where a wait needs an edge of the graph.
+    /// In a capture a wait needs an edge of the graph, and none may spin for a kernel that has yet to start.
+    bool waits_for_events() const { return is_captured() || has_mover(); }
+
+    std::vector<Event> arrivals_;
 };
 
 /// Every rank writes its partial sum of another's rows into a slot in that owner's memory, and then raises a
@@ -105,7 +114,8 @@ public:
     /// Reaches the epoch when that rank's slot here is full.
     const std::uint32_t* arrival(int source) const { return &own().arrived[source]; }
 
-    /// Has a copy engine take `partial`, which is contiguous, to its owner once the stream has written it.
+    /// Has a copy engine or the mover take `partial`, which is contiguous, to its owner once the stream has
+    /// written it.
     void send(int owner, const TensorView& partial);
     /// Makes the stream wait for all slots.
     void await_slots();

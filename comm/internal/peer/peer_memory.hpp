@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <mutex>
@@ -16,12 +17,17 @@
 
 namespace weft::detail {
 
+/// Queues a kernel that copies some rows of the `peer` rank's shard, in place of a copy engine that would
+/// take all. Both matrices are contiguous. The kernel must wait for nothing.
+using RowMover = std::function<void(int peer, const TensorView& source, const TensorView& target, Stream&)>;
+
 /// The matrix whose rows an exchange moves. It must be the same on all ranks.
 struct ExchangeShape {
     const Partition& rows;
     std::int64_t features = 0;
     DType dtype = DType::f32;
     bool is_in_all_reduce = false;
+    RowMover mover{};  ///< All ranks have one, or none.
 };
 
 /// Staging that all ranks of a group map, with its flags. A group has one, for all its pipelines.
@@ -123,6 +129,8 @@ public:
     PeerBackend& backend() const { return *backend_; }
     /// The stream of the copy engines.
     Stream& lane() { return lane_; }
+    /// That of RowMovers. On the other, they would keep copies waiting for an SM behind a kernel that spins.
+    Stream& kernel_lane();
 
 private:
     static void check_not_capturing(const Stream& stream);
@@ -160,6 +168,7 @@ private:
     std::uint64_t calls_ = 0;
     std::vector<Region> kept_for_graphs_;
     Stream lane_;
+    std::optional<Stream> kernel_lane_;
     bool is_abandoned_ = false;
 };
 

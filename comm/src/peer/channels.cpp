@@ -14,9 +14,10 @@ std::uint32_t digest_of_exchange(const ExchangeShape& shape, std::uint64_t place
         const std::int64_t even = rows.total() / rows.parts() + (rank < rows.total() % rows.parts() ? 1 : 0);
         split = mix(split, static_cast<std::uint64_t>(rows.size(rank) - even));
     }
-    return digest_of({place, split, static_cast<std::uint64_t>(shape.features),
-                      static_cast<std::uint64_t>(shape.dtype), shape.is_in_all_reduce ? 1U : 0U},
-                     rows.total());
+    return digest_of(
+        {place, split, static_cast<std::uint64_t>(shape.features), static_cast<std::uint64_t>(shape.dtype),
+         (shape.is_in_all_reduce ? 1U : 0U) | (shape.mover ? 2U : 0U)},
+        rows.total());
 }
 
 }  // namespace
@@ -43,6 +44,14 @@ void PeerMemory::close(Kind kind, int index, bool has_begun) noexcept {
     channel(kind, index).is_open = false;
     // One rank alone may have been refused a call, and make it again.
     calls_ -= has_begun ? 0 : 1;
+}
+
+Stream& PeerMemory::kernel_lane() {
+    const std::lock_guard lock(mutex_);
+    if (!kernel_lane_) {
+        kernel_lane_ = lane_.device().make_stream({.priority = Priority::high});
+    }
+    return *kernel_lane_;
 }
 
 void PeerMemory::count_empty_call(const Group& group) {

@@ -14,6 +14,8 @@ PeerExchange::PeerExchange(const Group& group, PeerMemory::Kind kind, const Exch
     : memory_(PeerMemory::of(group, stream)),
       kind_(kind),
       stream_(stream.backend().shared_from_this()),
+      mover_(shape.mover),
+      lane_(mover_ ? memory_->kernel_lane() : memory_->lane()),
       index_(memory_->open(group, kind, shape, stream)) {}
 
 PeerExchange::~PeerExchange() {
@@ -55,12 +57,23 @@ void PeerExchange::await_all(PeerMemory::Flags flags) {
 }
 
 Stream& PeerExchange::fork() {
-    wait_for_success(memory_->lane(), stream_.record(), stream_.device().backend().failure());
-    return memory_->lane();
+    wait_for_success(lane_, stream_.record(), stream_.device().backend().failure());
+    return lane_;
+}
+
+void PeerExchange::transfer(int peer, const TensorView& source, const TensorView& target) {
+    if (target.bytes() == 0) {
+        return;
+    }
+    if (mover_) {
+        mover_(peer, source, target, lane_);
+    } else {
+        lane_.backend().transfer(source.data(), target.data(), target.bytes());
+    }
 }
 
 void PeerExchange::wait_for_lane(const Event& event) {
-    wait_for_success(stream_, event, memory_->lane().device().backend().failure());
+    wait_for_success(stream_, event, lane_.device().backend().failure());
 }
 
 void GatherExchange::start(const TensorView& shard, const TensorView& whole, const Partition& rows) {
@@ -87,12 +100,12 @@ void GatherExchange::start(const TensorView& shard, const TensorView& whole, con
         const int peer = source_at(distance);
         const TensorView target = whole.rows(rows.range(peer));
         const TraceScope pull("peer pull", lane);
-        if (target.bytes() > 0) {
-            lane.backend().transfer(region().of(peer), target.data(), target.bytes());
+        transfer(peer, {region().of(peer), target.dtype(), target.shape(), target.location()}, target);
+        if (!has_mover()) {
+            // Not from this rank's memory, since a copy within one GPU takes an SM.
+            memory().backend().set_flag(&memory().control(peer)->one, &own().arrived[peer], lane);
         }
-        // Not from this rank's memory, since a copy within one GPU takes an SM.
-        memory().backend().set_flag(&memory().control(peer)->one, &own().arrived[peer], lane);
-        if (is_captured()) {
+        if (waits_for_events()) {
             arrivals_.push_back(lane.record());
         }
     }
@@ -103,7 +116,7 @@ void GatherExchange::await_rows(int distance) {
     if (distance == 0 || has_ended()) {
         return;
     }
-    if (is_captured()) {
+    if (waits_for_events()) {
         wait_for_lane(arrivals_.at(distance - 1));
     } else {
         memory().backend().run(FlagStep{.epoch = epoch(), .waits = {arrival(source_at(distance))}}, stream());
@@ -117,9 +130,7 @@ TensorView ScatterExchange::slot(int owner, int source, const TensorView& like) 
 void ScatterExchange::send(int owner, const TensorView& partial) {
     Stream& lane = fork();
     const TraceScope scope("peer push", lane);
-    if (partial.bytes() > 0) {
-        lane.backend().transfer(partial.data(), slot(owner, rank(), partial).data(), partial.bytes());
-    }
+    transfer(owner, partial, slot(owner, rank(), partial));
     memory().backend().copy_flag(epoch(), &words(owner).arrived[rank()], lane);
     mark_lane();
 }

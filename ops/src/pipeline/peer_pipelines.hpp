@@ -8,6 +8,7 @@
 
 #include "peer/peer_memory.hpp"
 #include "pipeline/pipelines.hpp"
+#include "pipeline/token_needs.hpp"
 
 namespace weft::detail {
 
@@ -37,7 +38,8 @@ bool try_to_grow(const OverlapRequest& request, const Grow& grow) {
 template <class PeerExchange>
 std::unique_ptr<PeerExchange> open_exchange(const Tokens& tokens, std::int64_t features, DType dtype,
                                             const OverlapRequest& request, Stream& stream) {
-    const ExchangeShape shape{tokens.partition(), features, dtype, tokens.spread() == Spread::replicated};
+    const ExchangeShape shape{tokens.partition(), features, dtype, tokens.spread() == Spread::replicated,
+                              request.needs != nullptr ? request.needs->mover() : RowMover()};
     std::unique_ptr<PeerExchange> exchange;
     try_to_grow(request, [&] { exchange = std::make_unique<PeerExchange>(tokens.group(), shape, stream); });
     return exchange && *exchange ? std::move(exchange) : nullptr;

@@ -38,6 +38,7 @@ public:
         : Reduce(tokens, job, stream, may_skip_buffer(job) ? shape_only(tokens, job.y) : job.partial),
           scatter_(std::move(exchanges.scatter)),
           gather_(std::move(exchanges.gather)),
+          needs_(request.needs),
           // A kernel that sums must wait for the other ranks, which is a loss when other work could run
           // instead. The norm of scattered rows goes with their sum, and needs them whole.
           sums_in_launch_(!request.is_hidden && !job.widens() && !(job.norm && is_scattered())),
@@ -162,6 +163,9 @@ private:
         PerRank<TensorView> partials;
         for (int source = 0; source < tokens().group().size(); ++source) {
             partials.push_back(partial_of(source));
+            if (needs_ != nullptr && source != rank()) {
+                needs_->clear_unsent(source, partials[source], stream);
+            }
         }
         scatter_->await_slots();
         sum_block(partials, own_sums(), stream);
@@ -181,6 +185,7 @@ private:
     Tensor own_partial_;  // Stands in for this rank's rows of a buffer that has no memory.
     std::unique_ptr<ScatterExchange> scatter_;
     std::unique_ptr<GatherExchange> gather_;
+    const TokenNeeds* needs_;
     bool sums_in_launch_;
     bool has_buffer_;
     bool is_summed_ = false;

@@ -10,6 +10,8 @@
 
 namespace weft::detail {
 
+class TokenNeeds;
+
 struct OverlapRequest {
     // NOLINTNEXTLINE(google-explicit-constructor): most callers have nothing to add.
     OverlapRequest(Overlap requested) : overlap(requested) {}
@@ -19,6 +21,8 @@ struct OverlapRequest {
     bool is_hidden = false;
     /// For tensors that run side by side, and so need the same steps: the sum of their row_bytes_of().
     RowBytes row_bytes{};
+    /// Optional, and not where a PreparedGemm runs the schedule.
+    const TokenNeeds* needs = nullptr;
 };
 
 inline OverlapRequest hidden_if(bool is_hidden, Overlap requested) {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernels/routing/kernels.hpp"
 
 namespace weft::detail {
@@ -14,6 +16,23 @@ public:
                     }
                 },
                 job);
+        });
+    }
+
+    void move(const RowMove& job, Stream& stream) const override {
+        stream.enqueue([job] {
+            for (std::int64_t row = 0; row < job.rows; ++row) {
+                bool is_named = false;
+                for (int slot = 0; slot < job.top_k; ++slot) {
+                    is_named = is_named || job.names_expert(row, slot);
+                }
+                const std::int64_t start = row * job.row_bytes;
+                if (job.source != nullptr && is_named) {
+                    std::copy_n(job.source + start, job.row_bytes, job.target + start);
+                } else if (job.source == nullptr && !is_named) {
+                    std::fill_n(job.target + start, job.row_bytes, std::byte{});
+                }
+            }
         });
     }
 };

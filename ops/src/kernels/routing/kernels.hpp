@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "kernels/routing/combine.hpp"
+#include "kernels/routing/row_move.hpp"
 #include "kernels/routing/sort.hpp"
 #include "kernels/support/per_device.hpp"
 
@@ -29,6 +30,9 @@ public:
 
     /// The job may have no items.
     virtual void run(const RoutingJob& job, Stream& stream) const = 0;
+
+    /// The job has rows.
+    virtual void move(const RowMove& job, Stream& stream) const = 0;
 
     /// The order of the sums depends on the shapes alone, whatever the strides. By default this is a grouped
     /// product, whose kernels must be loaded.

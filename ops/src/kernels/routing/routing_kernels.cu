@@ -5,6 +5,7 @@
 #include "kernels/routing/few_logits.cuh"
 #include "kernels/routing/kernels.hpp"
 #include "kernels/routing/packed_combine.cuh"
+#include "kernels/routing/row_move.cuh"
 
 namespace weft::detail {
 namespace {
@@ -73,6 +74,25 @@ public:
             job);
     }
 
+    /// Not launched early, since its blocks would keep a GEMM on another stream off their SMs while they
+    /// wait.
+    void move(const RowMove& job, Stream& stream) const override {
+        // A copy has 1.5 MiB in flight, enough for 450 GB/s at a latency of 3 us.
+        const std::int64_t most_blocks = job.source != nullptr ? 24 : 1024;
+        const auto blocks = static_cast<unsigned>(std::min(ceil_div(job.rows, row_move_warps), most_blocks));
+        const bool is_aligned =
+            (reinterpret_cast<std::uintptr_t>(job.source) | reinterpret_cast<std::uintptr_t>(job.target) |
+             static_cast<std::uintptr_t>(job.row_bytes)) %
+                sizeof(uint4) ==
+            0;
+        const cudaLaunchConfig_t config{
+            dim3(blocks), dim3(row_move_warps * warp_size), 0, cuda_handle(stream), nullptr, 0};
+        const CurrentGpu current(stream.device());
+        check_cuda(cudaLaunchKernelEx(
+                       &config, is_aligned ? row_move_kernel<uint4> : row_move_kernel<std::uint16_t>, job),
+                   "moving tokens", stream.device());
+    }
+
     void compute(const RouterLogits& job, Stream& stream) const override {
         // Past this, the few tiles of a product beat reading the operands again for every four rows.
         constexpr std::int64_t most_logits = 65536;
@@ -106,6 +126,8 @@ std::shared_ptr<RoutingKernels> RoutingKernels::for_cuda(const Device& device) {
     const OutsideCapture outside;
     check_cuda(load_job_kernels<BFloat16, Float16, float>(RoutingJob()), "loading kernels", device);
     check_cuda(load_few_logits_kernels(), "loading kernels", device);
+    check_cuda(load_kernels(row_move_kernel<uint4>, row_move_kernel<std::uint16_t>), "loading kernels",
+               device);
     return std::make_shared<CudaRoutingKernels>();
 }
 

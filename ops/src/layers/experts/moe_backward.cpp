@@ -54,7 +54,8 @@ public:
           kept_(kept_in<KeptExperts>(call.state)),
           replays_(!kept_.pre_activations[0]),
           accumulate_(options.accumulate),
-          steps_(tokens_, tensors.routing, call.overlap),
+          needs_(kept_.routes.token_needs(kept_.split)),
+          steps_(tokens_, tensors.routing, needs_, call.overlap),
           learns_expansions_(tensors.experts.up.weight_gradient || tensors.experts.gate.weight_gradient ||
                              tensors.shared.up.weight_gradient || tensors.shared.gate.weight_gradient),
           banks_(tokens_, tensors, kept_.routes, dy.dtype(), stream),
@@ -158,6 +159,7 @@ private:
     const KeptExperts& kept_;
     bool replays_;  // Whether forward's first GEMM runs again.
     bool accumulate_;
+    std::optional<TokenNeeds> needs_;
     TokenSteps steps_;
     bool learns_expansions_;
     BankTensors rebuilt_;

@@ -116,9 +116,13 @@ void check_rule(const Check& check, const RoutingRule& rule, ExpertSplit split) 
                rule.top_k, rule.top_groups * size);
 }
 
+Partition expert_partition(const Group& group, std::int64_t experts) {
+    return Partition::balanced(experts, group.size());
+}
+
 Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split) {
     return split == ExpertSplit::hidden ? Range{0, experts}
-                                        : Partition::balanced(experts, group.size()).range(group.rank());
+                                        : expert_partition(group, experts).range(group.rank());
 }
 
 MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeTensors& tensors) {

@@ -22,6 +22,8 @@ struct MoeSizes {
 };
 
 void check_rule(const Check& check, const RoutingRule& rule, ExpertSplit split);
+/// Under ExpertSplit::experts.
+Partition expert_partition(const Group& group, std::int64_t experts);
 Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split);
 
 MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeTensors& tensors);

@@ -49,12 +49,16 @@ Saved moe_forward(const Group& group, const TensorView& x, const MoeTensors& ten
                         .norm = fused_norm(options),
                         .partial_sums = options.partial_sums};
     banks.for_each([&](ExpertBank& bank) { bank.allocate_results(job.partial_type(), stream); });
-    const TokenSteps steps(tokens, tensors.routing, options.overlap);
+    std::optional<TokenNeeds> needs = kept.routes.token_needs(tensors.split);
+    const TokenSteps steps(tokens, tensors.routing, needs, options.overlap);
     const auto gather = gather_pipeline(tokens, x.as_matrix(), steps.request(), stream);
     const Reduction reduction = reduce_pipeline(tokens, job, steps.request(), stream);
 
     // The routes travel first, so that their sort hides behind the gather of x.
     Pending routes = kept.routes.choose(x.as_matrix(), tensors, routing, options.policy, stream);
+    if (needs) {
+        needs->await_ids(routes);
+    }
     gather->start(stream);
     routes.wait(stream);
     kept.routes.sort(stream);

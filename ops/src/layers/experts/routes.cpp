@@ -144,6 +144,13 @@ void Routes::sort(Stream& stream) const {
     }
 }
 
+std::optional<TokenNeeds> Routes::token_needs(ExpertSplit split) const {
+    if (!is_gathered() || split != ExpertSplit::experts || sizes_.shared_hidden) {
+        return std::nullopt;
+    }
+    return TokenNeeds(tokens_, ids(), expert_partition(tokens_.group(), rule_.experts));
+}
+
 Groups Routes::groups_of(Range tokens, Stream& stream) const {
     Groups groups = Groups::from_offsets(offsets_, most_rows());
     if (tokens.size() < tokens_.total()) {

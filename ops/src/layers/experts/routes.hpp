@@ -3,6 +3,7 @@
 #include "kernels/grouped/kernels.hpp"
 #include "kernels/routing/kernels.hpp"
 #include "layers/experts/moe_checks.hpp"
+#include "pipeline/token_needs.hpp"
 
 namespace weft::detail {
 
@@ -22,6 +23,9 @@ public:
     void sort(Stream& stream) const;
     /// Fills the outputs. The auxiliary loss is collective.
     void report(const Routing& wanted, Stream& stream);
+
+    /// Nothing if every rank needs or has every token.
+    std::optional<TokenNeeds> token_needs(ExpertSplit split) const;
 
     /// The rows of each of this rank's experts that a range of tokens has. Valid until the next call.
     Groups groups_of(Range tokens, Stream& stream) const;

@@ -2,21 +2,30 @@
 
 // How the experts' work follows the steps of a gather or a reduction.
 
+#include <optional>
+
 #include <weft/routing_rule.hpp>
 
 #include "pipeline/pipelines.hpp"
+#include "pipeline/token_needs.hpp"
 
 namespace weft::detail {
 
 /// Each step reads the experts' weights again. So unless a strategy is asked for, the work follows the steps
 /// only where one rank's tokens give an average expert enough rows. The bits are the same either way.
+///
+/// Sending a token only where it is needed takes SMs, since a copy engine cannot pick rows. So it gives way
+/// to the copy engines where those would hide behind the work, again unless a strategy is asked for.
 class TokenSteps {
 public:
-    TokenSteps(const Tokens& tokens, const RoutingRule& rule, Overlap overlap)
+    /// Borrows the needs, which are optional.
+    TokenSteps(const Tokens& tokens, const RoutingRule& rule, const std::optional<TokenNeeds>& needs,
+               Overlap overlap)
         : all_{0, tokens.total()},
           overlap_(overlap),
           follows_(overlap != Overlap::automatic ||
-                   tokens.total() * rule.top_k / rule.experts >= least_rows * tokens.group().size()) {}
+                   tokens.total() * rule.top_k / rule.experts >= least_rows * tokens.group().size()),
+          needs_(needs && (overlap != Overlap::automatic || !follows_) ? &*needs : nullptr) {}
 
     /// The same where other work hides the communication.
     TokenSteps hidden_if(bool is_hidden) const {
@@ -26,7 +35,11 @@ public:
     }
 
     /// What to make the pipeline with.
-    OverlapRequest request() const { return detail::hidden_if(!follows_, overlap_); }
+    OverlapRequest request() const {
+        OverlapRequest request = detail::hidden_if(!follows_, overlap_);
+        request.needs = needs_;
+        return request;
+    }
 
     /// Calls work(tokens) as they arrive, and finishes the gather.
     template <class Work>
@@ -70,6 +83,7 @@ private:
     Range all_;
     Overlap overlap_;
     bool follows_;
+    const TokenNeeds* needs_;
 };
 
 }  // namespace weft::detail
