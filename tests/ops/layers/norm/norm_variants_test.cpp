@@ -118,6 +118,35 @@ TEST_CASE("a zero-centred weight starts at zero, and joins its one in fp32", "[n
     CHECK(matches(x, Matrix(2, 8, lost_beside_one), tolerance(DType::bf16), stream));
 }
 
+TEST_CASE("a norm of each head matches fp64, on ranks with unequal numbers of heads", "[norm]") {
+    constexpr DType half = DType::bf16;
+    constexpr std::int64_t tokens = 37;
+    Stream stream = device().make_stream();
+    const std::int64_t size = GENERATE(64, 80, 128, 256);
+    const std::int64_t all_heads = 2 * world().size() - 1;
+    const Range heads = rows_held(all_heads);
+    const Range own{heads.begin * tokens, heads.end * tokens};
+    const Matrix q = random_matrix(all_heads * tokens, size, half, 1);
+    const Matrix dy = random_matrix(q.height(), size, half, 2);
+    const Matrix weight = random_matrix(1, size, DType::f32, 3);
+    Norm norm(world(),
+              {.features = size, .dtype = half, .parameters = {.dtype = DType::f32}, .zero_centered = true});
+    assign(norm.parameter("weight").value, weight, stream);
+    const Shape shape{tokens, heads.size(), size};
+    const GuardedTensor x(shape, half, stream);
+    const GuardedTensor normed(shape, half, stream);
+    const GuardedTensor gradient(shape, half, stream);
+    assign(x, q.rows(own), stream);
+    assign(gradient, dy.rows(own), stream);
+
+    norm.backward(norm.forward(x, normed, stream, {.sharded_rows = true}), gradient, gradient, stream);
+    const NormReference reference(q, weight + Matrix(1, size, 1), false, 1e-5);
+    CHECK(matches(normed, reference.normed().rows(own), tolerance(half), stream));
+    CHECK(matches(gradient, reference.input_gradient(dy).rows(own), tolerance(half), stream));
+    CHECK(matches(norm.parameter("weight").gradient, reference.weight_gradient(dy), tolerance(DType::f32),
+                  stream));
+}
+
 TEST_CASE("a norm refuses to round an f32 residual stream", "[norm]") {
     Stream stream = device().make_stream();
     const Group alone = Group::alone(device());
