@@ -143,13 +143,9 @@ void Operands::check_parameter(std::string_view name, const TensorView& view, co
                 "{} is {}, but must be f32 or in the working type, {}", name, view, dtype_);
 }
 
-void Operands::add(const Entry& entry) {
-    for (const Entry& earlier : entries_) {
-        if (entry.written || earlier.written) {
-            check_.apart(earlier.name, *earlier.view, entry.name, *entry.view);
-        }
-    }
-    entries_.push_back(entry);
+void check_id_type(const Check& check, std::string_view name, const TensorView& ids) {
+    check.that(!ids || ids.dtype() == DType::i32 || ids.dtype() == DType::i64,
+               "{} has type {}, but must be i32 or i64", name, ids.dtype());
 }
 
 std::vector<TensorView> as_matrices(const std::vector<TensorView>& views) {

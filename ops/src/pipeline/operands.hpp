@@ -5,7 +5,7 @@
 
 #include <weft/group.hpp>
 
-#include "check.hpp"
+#include "checked_views.hpp"
 #include "pipeline/small_vector.hpp"
 #include "pipeline/tokens.hpp"
 
@@ -60,24 +60,21 @@ public:
     const Shape& weight_shape(std::string_view name, const TensorView& weight) const;
 
 private:
-    struct Entry {
-        std::string_view name;
-        const TensorView* view;
-        bool written;
-    };
-
     void check_activation(std::string_view name, const TensorView& view, const Shape& shape,
                           bool may_be_f32) const;
     void check_shape(std::string_view name, const TensorView& view, const Shape& shape) const;
     void check_rows(std::string_view name, const TensorView& view) const;
     void check_parameter(std::string_view name, const TensorView& view, const Shape& shape) const;
-    void add(const Entry& entry);
+    void add(const CheckedView& view) { add_apart(check_, views_, view); }
 
     Check check_;
     DType dtype_;
     const Tokens* tokens_;
-    SmallVector<Entry, 20> entries_;
+    SmallVector<CheckedView, 20> views_;
 };
+
+/// Refuses ids that are neither i32 nor i64. An absent view passes.
+void check_id_type(const Check& check, std::string_view name, const TensorView& ids);
 
 /// Each as a matrix.
 std::vector<TensorView> as_matrices(const std::vector<TensorView>& views);

@@ -3,6 +3,7 @@
 #include <weft/grouped_gemm.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "checked_views.hpp"
 #include "gemm/grouped/validate_clamp.hpp"
 #include "kernels/grouped/kernels.hpp"
 
@@ -37,22 +38,22 @@ public:
         return (order ? order : matrix).size(0);
     }
 
-    // These skip an absent view. An output may be the same view as `may_be`.
+    // These skip an absent view. An input may be the same view as the output `may_be`.
 
-    void input(std::string_view name, const TensorView& view, const Shape& shape, Type type = Type::of_a) {
-        if (view) {
+    void input(std::string_view name, const TensorView& view, const Shape& shape, Type type = Type::of_a,
+               const TensorView& may_be = {}) {
+        if (view && !same_view(view, may_be)) {
             check.input(name, view);
             check_form(name, view, shape, type);
             add(name, view, false);
         }
     }
 
-    void output(std::string_view name, const TensorView& view, const Shape& shape, Type type = Type::of_a,
-                const TensorView& may_be = {}) {
+    void output(std::string_view name, const TensorView& view, const Shape& shape, Type type = Type::of_a) {
         if (view) {
             check.output(name, view);
             check_form(name, view, shape, type);
-            add(name, view, true, may_be);
+            add(name, view, true);
         }
     }
 
@@ -66,12 +67,6 @@ public:
     Check check;
 
 private:
-    struct Entry {
-        std::string_view name;
-        const TensorView* view;
-        bool written;
-    };
-
     void check_indices(std::string_view name, const TensorView& view) {
         if (view) {
             check.input(name, view);
@@ -89,17 +84,12 @@ private:
         }
     }
 
-    void add(std::string_view name, const TensorView& view, bool written, const TensorView& may_be = {}) {
-        for (const Entry& earlier : entries_) {
-            if ((written || earlier.written) && !(earlier.view == &may_be && same_view(view, may_be))) {
-                check.apart(earlier.name, *earlier.view, name, view);
-            }
-        }
-        entries_.push_back({name, &view, written});
+    void add(std::string_view name, const TensorView& view, bool written) {
+        add_apart(check, views_, {name, &view, written});
     }
 
     DType dtype_;
-    std::vector<Entry> entries_;
+    std::vector<CheckedView> views_;
 };
 
 using Type = GroupedCall::Type;
@@ -143,10 +133,11 @@ GroupedEpilogue checked(GroupedCall& call, const ActivationGradientEpilogue& epi
                     epilogue.gate_pre_activation && epilogue.gate_gradient,
                     epilogue.gate_pre_activation || epilogue.gate_gradient || epilogue.gate_bias_gradient);
     call.check.input("pre_activation", epilogue.pre_activation);
-    call.input("pre_activation", epilogue.pre_activation, shape);
-    call.input("gate_pre_activation", epilogue.gate_pre_activation, shape);
-    call.output("d", d, shape, Type::of_a, epilogue.pre_activation);
-    call.output("gate_gradient", epilogue.gate_gradient, shape, Type::of_a, epilogue.gate_pre_activation);
+    call.input("pre_activation", epilogue.pre_activation, shape, Type::of_a, d);
+    call.input("gate_pre_activation", epilogue.gate_pre_activation, shape, Type::of_a,
+               epilogue.gate_gradient);
+    call.output("d", d, shape);
+    call.output("gate_gradient", epilogue.gate_gradient, shape);
     call.output("activation_output", epilogue.activation_output, shape);
     call.output("bias_gradient", epilogue.bias_gradient, {b.size(0), b.size(2)}, Type::compute);
     call.output("gate_bias_gradient", epilogue.gate_bias_gradient, {b.size(0), b.size(2)}, Type::compute);

@@ -72,11 +72,6 @@ void check_router(Operands& operands, Pass pass, const LinearTensors& router, co
     }
 }
 
-void check_id_type(const Check& check, std::string_view name, const TensorView& view) {
-    check.that(!view || view.dtype() == DType::i32 || view.dtype() == DType::i64,
-               "{} is {}, but must be i32 or i64", name, view);
-}
-
 void describe_experts(Comparison& comparison, Pass pass, const std::string& prefix,
                       const ExpertTensors& experts, bool share_down_bias) {
     describe_linear(comparison, pass, Parallel::column, prefix + "up.", experts.up);

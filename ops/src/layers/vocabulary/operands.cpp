@@ -34,8 +34,7 @@ TensorView token_vector(const Check& check, std::string_view name, const TensorV
 
 TensorView id_vector(const Check& check, std::string_view name, const TensorView& ids) {
     check.input(name, ids);
-    check.that(ids.dtype() == DType::i32 || ids.dtype() == DType::i64,
-               "{} has type {}, but must be i32 or i64", name, ids.dtype());
+    check_id_type(check, name, ids);
     check.that(ids.axes() >= 1 && ids.axes() < Shape::max_axes, "{} is {}, but must have 1 to {} axes", name,
                ids, Shape::max_axes - 1);
     return token_vector(check, name, ids);
