@@ -1,49 +1,15 @@
 #include "layers/experts/moe_checks.hpp"
 
-#include <array>
 #include <cmath>
 #include <string>
 
 #include "gemm/grouped/validate_clamp.hpp"
 #include "kernels/routing/choice.hpp"
 #include "layers/common/weight_formats.hpp"
+#include "layers/mlp/mlp_names.hpp"
 
 namespace weft::detail {
 namespace {
-
-/// The names of one linear map's tensors, with a prefix.
-class PrefixedNames {
-public:
-    explicit PrefixedNames(const std::string& prefix) {
-        auto text = texts_.begin();
-        for (std::string_view* name :
-             {&names.weight, &names.bias, &names.weight_gradient, &names.bias_gradient, &names.weight_scale,
-              &names.weight_zero_point, &names.input_scale}) {
-            *name = *text++ = prefix + std::string(*name);
-        }
-    }
-    PrefixedNames(const PrefixedNames&) = delete;
-    PrefixedNames& operator=(const PrefixedNames&) = delete;
-
-    LinearNames names;
-
-private:
-    std::array<std::string, 7> texts_;
-};
-
-struct ExpertNames {
-    explicit ExpertNames(const std::string& prefix)
-        : up(prefix + "up."), gate(prefix + "gate."), down(prefix + "down."), router(prefix + "router.") {}
-
-    PrefixedNames up;
-    PrefixedNames gate;
-    PrefixedNames down;
-    PrefixedNames router;
-};
-
-bool has_any_tensor(const LinearTensors& linear) {
-    return linear.weight || linear.bias || linear.weight_gradient || linear.bias_gradient;
-}
 
 void check_map(Operands& operands, Pass pass, const LinearTensors& linear, const Shape& shape,
                const PrefixedNames& names) {
@@ -53,14 +19,13 @@ void check_map(Operands& operands, Pass pass, const LinearTensors& linear, const
 
 /// `up` is the shape of that weight, with or without an axis of experts.
 void check_experts(Operands& operands, Pass pass, const ExpertTensors& experts, Activation activation,
-                   const Shape& up, const ExpertNames& names) {
+                   const Shape& up, const MlpNames& names) {
     check_map(operands, pass, experts.up, up, names.up);
     check_map(operands, pass, experts.down, up.with(-2, up[-1]).with(-1, up[-2]), names.down);
     if (is_gated(activation)) {
         check_map(operands, pass, experts.gate, up, names.gate);
     } else {
-        operands.check().that(!has_any_tensor(experts.gate), "a gate was given, but {} has none",
-                              to_string(activation));
+        check_no_gate(operands.check(), experts.gate, activation);
     }
 }
 
@@ -121,8 +86,10 @@ Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split) 
 }
 
 MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeTensors& tensors) {
-    static const ExpertNames routed("");
-    static const ExpertNames shared("shared.");
+    static const MlpNames routed("");
+    static const MlpNames shared("shared.");
+    static const PrefixedNames router("router.");
+    static const PrefixedNames shared_router("shared.router.");
     const Check& check = operands.check();
     check_rule(check, tensors.routing, tensors.split);
     validate_clamp(check, tensors.activation, tensors.clamp);
@@ -147,8 +114,8 @@ MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeT
         check_experts(operands, pass, tensors.shared, tensors.activation,
                       {*sizes.shared_hidden, sizes.features}, shared);
     }
-    check_router(operands, pass, tensors.router, {tensors.routing.experts, sizes.features}, routed.router);
-    check_router(operands, pass, tensors.shared_router, {1, sizes.features}, shared.router);
+    check_router(operands, pass, tensors.router, {tensors.routing.experts, sizes.features}, router);
+    check_router(operands, pass, tensors.shared_router, {1, sizes.features}, shared_router);
     operands.parameter("choice_bias", tensors.choice_bias, {tensors.routing.experts});
     return sizes;
 }

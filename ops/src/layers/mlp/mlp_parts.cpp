@@ -1,6 +1,7 @@
 #include "layers/mlp/mlp_parts.hpp"
 
 #include "gemm/validate.hpp"
+#include "layers/mlp/mlp_names.hpp"
 
 namespace weft::detail {
 
@@ -13,15 +14,9 @@ void HiddenState::set_stream(Stream& stream) {
 }
 
 MlpSizes check_mlp(Operands& operands, Pass pass, const MlpTensors& tensors) {
-    constexpr LinearNames up{"up.weight",        "up.bias",         "up.weight_gradient",
-                             "up.bias_gradient", "up.weight_scale", "up.weight_zero_point",
-                             "up.input_scale",   "up.lora_a",       "up.lora_b"};
-    constexpr LinearNames gate{"gate.weight",        "gate.bias",         "gate.weight_gradient",
-                               "gate.bias_gradient", "gate.weight_scale", "gate.weight_zero_point",
-                               "gate.input_scale",   "gate.lora_a",       "gate.lora_b"};
-    constexpr LinearNames down{"down.weight",        "down.bias",         "down.weight_gradient",
-                               "down.bias_gradient", "down.weight_scale", "down.weight_zero_point",
-                               "down.input_scale",   "down.lora_a",       "down.lora_b"};
+    static const MlpNames all_names("");
+    const LinearNames& up = all_names.up.names;
+    const LinearNames& down = all_names.down.names;
     const auto check_part = [&](const LinearTensors& linear, const Shape& shape, const LinearNames& names) {
         check_adapted_linear(operands, pass, linear, shape, names);
         check_unreplicated(operands.check(), linear, names);
@@ -34,10 +29,9 @@ MlpSizes check_mlp(Operands& operands, Pass pass, const MlpTensors& tensors) {
     check_part(tensors.up, shape, up);
     check_part(tensors.down, {sizes.out, sizes.hidden}, down);
     if (is_gated(tensors.activation)) {
-        check_part(tensors.gate, shape, gate);
-    } else if (tensors.gate.weight || tensors.gate.bias || tensors.gate.weight_gradient ||
-               tensors.gate.bias_gradient || tensors.gate.lora_a) {
-        operands.check().fail("a gate was given, but {} has none", to_string(tensors.activation));
+        check_part(tensors.gate, shape, all_names.gate.names);
+    } else {
+        check_no_gate(operands.check(), tensors.gate, tensors.activation);
     }
     return sizes;
 }
