@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -12,6 +14,8 @@
 #include "files/model_weights.hpp"
 
 namespace weft::detail {
+
+class StoredMoe;
 
 struct CheckpointState {
     explicit CheckpointState(const std::filesystem::path& path);
@@ -32,6 +36,15 @@ struct CheckpointState {
     QuantizationConfig quantization;
     ModelWeights tensors;
     TensorNames names;
+
+    /// The mixture of experts that was found last. A layer's options and its load follow each other, and each
+    /// would otherwise look up and check the tensors of hundreds of experts.
+    struct LastMoe {
+        std::mutex mutex;
+        int layer = 0;
+        std::shared_ptr<const StoredMoe> stored;
+    };
+    mutable LastMoe last_moe;
 
 private:
     CheckpointState(const std::filesystem::path& path, const ConfigValue& whole);

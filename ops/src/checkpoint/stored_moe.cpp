@@ -14,7 +14,6 @@
 
 namespace weft {
 namespace detail {
-namespace {
 
 /// One layer's mixture, with each of its tensors checked against the config.
 class StoredMoe {
@@ -166,6 +165,18 @@ private:
     std::set<std::string> used_;
 };
 
+namespace {
+
+std::shared_ptr<const StoredMoe> find_moe(const CheckpointState& state, int layer) {
+    CheckpointState::LastMoe& last = state.last_moe;
+    const std::lock_guard lock(last.mutex);
+    if (!last.stored || last.layer != layer) {
+        last.stored = std::make_shared<const StoredMoe>(state, layer);
+        last.layer = layer;
+    }
+    return last.stored;
+}
+
 /// All that decides what a layer computes.
 std::string describe_computation(const MoeOptions& options) {
     return fmt::format("{} -> {}, {} shared, {}{}{}{}{}{}", options.features, options.hidden_features,
@@ -185,13 +196,14 @@ bool Checkpoint::has_experts(int layer) const {
 }
 
 MoeOptions Checkpoint::moe_options(int layer) const {
-    return detail::StoredMoe(*state_, layer).options;
+    return detail::find_moe(*state_, layer)->options;
 }
 
 void load_moe(const ParallelMoe& moe, const Checkpoint& checkpoint, int layer, Stream& stream) {
     using namespace detail;
     const Check check("load_moe", stream.device());
-    const StoredMoe stored(checkpoint.state(), layer);
+    const auto found = find_moe(checkpoint.state(), layer);
+    const StoredMoe& stored = *found;
     const std::string own = describe_computation(moe.options());
     const std::string theirs = describe_computation(stored.options);
     check.that(own == theirs, "the mixture is ({}), but layer {} of the checkpoint is ({})", own, layer,
