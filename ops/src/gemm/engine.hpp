@@ -11,6 +11,8 @@
 
 namespace weft::detail {
 
+struct GroupedProduct;
+
 /// The plan that runs such a problem on any device, unless it is flagged.
 const SharedPlan& general_plan(const GemmProblem& problem);
 
@@ -31,6 +33,9 @@ public:
 
     /// Returns false, having queued nothing, if the BLAS has no kernel for this mix of types and alignments.
     virtual bool call_blas(const BlasCall& call, Stream& stream) = 0;
+
+    /// As ArchitectureKernels::run(), on any device.
+    virtual bool run_own_kernel(const GroupedProduct& /*product*/, Stream& /*stream*/) { return false; }
 
     /// Adds to the number of live TuningPauses.
     void count_tuning_pauses(int change) { tuning_pauses_ += change; }

@@ -59,6 +59,10 @@ public:
         return plans;
     }
 
+    bool run_own_kernel(const GroupedProduct& product, Stream& stream) override {
+        return own_kernels_ && own_kernels_->run(product, stream);
+    }
+
 private:
     bool needs_warm_up() const override { return true; }
 

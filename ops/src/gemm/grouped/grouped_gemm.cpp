@@ -4,8 +4,8 @@
 #include <weft/trace_scope.hpp>
 
 #include "checked_views.hpp"
+#include "gemm/grouped/grouped_multiplier.hpp"
 #include "gemm/grouped/validate_clamp.hpp"
-#include "kernels/grouped/kernels.hpp"
 
 namespace weft {
 namespace detail {
@@ -167,7 +167,7 @@ void grouped_gemm(const TensorView& a, const TensorView& b, const TensorView& of
     const GroupedEpilogue epilogue = std::visit(
         [&](const auto& kind) { return checked(call, kind, b, d, shape, options); }, options.epilogue);
 
-    const GroupedKernels& kernels = GroupedKernels::of(stream.device());
+    const GroupedMultiplier kernels(stream.device());
     const Groups groups = Groups::from_offsets(offsets, shape[0]);
     const auto* activation = std::get_if<ActivationEpilogue>(&options.epilogue);
     kernels.run(GroupedProduct::by_rows(
@@ -200,7 +200,7 @@ void grouped_gemm_along_k(const TensorView& a, const TensorView& b, const Tensor
                     k_of_b);
     call.output("d", d, {offsets.size(0) - 1, a.size(1), b.size(1)}, Type::of_a_or_f32);
 
-    GroupedKernels::of(stream.device())
+    GroupedMultiplier(stream.device())
         .run(GroupedProduct::along_k(Groups::from_offsets(offsets, k), a.dtype(),
                                      GroupedOperand::gathered(a, options.a_rows),
                                      GroupedOperand::gathered(b, options.b_rows), d, options.accumulate),

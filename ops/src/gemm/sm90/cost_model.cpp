@@ -113,7 +113,7 @@ double estimate_microseconds(const GemmProblem& problem, const Config& config, c
                                     (own_bytes + common_bytes) / sm_rate * (load.doubles_up ? 2.8 : 1),
                                     load.blocks * (own_bytes / l2_rate_for_b / (load.shares_b ? 2 : 1) +
                                                    common_bytes / l2_rate_for_a * (load.shares_b ? 2 : 1)),
-                                    load_latency / layout_for(problem, config, load.common_rows).stages},
+                                    load_latency / layout_for(epilogue_kind(problem, config), config, load.common_rows).stages},
                                    6);
     const double bytes_of_b = static_cast<double>(axes.n.units) * axes.k.units * boxes_per_panel *
                               axes.box_columns() * box_row_bytes;

@@ -24,7 +24,7 @@ ExpertBank::ExpertBank(const Tokens& tokens, const MoeTensors& tensors, const Ro
                        DType dtype, Stream& stream)
     : experts_(is_shared ? tensors.shared : tensors.experts),
       routes_(routes),
-      kernels_(GroupedKernels::of(stream.device())),
+      kernels_(stream.device()),
       is_shared_(is_shared),
       activation_(tensors.activation, tensors.clamp),
       all_tokens_{0, tokens.total()},

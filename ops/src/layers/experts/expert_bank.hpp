@@ -2,6 +2,7 @@
 
 // Below, h is the activation's output, z and g are its inputs, and w is a row's routing weight.
 
+#include "gemm/grouped/grouped_multiplier.hpp"
 #include "layers/experts/routes.hpp"
 #include "layers/mlp/mlp_parts.hpp"
 
@@ -64,7 +65,7 @@ private:
 
     const ExpertTensors& experts_;
     const Routes& routes_;
-    const GroupedKernels& kernels_;
+    GroupedMultiplier kernels_;
     bool is_shared_;
     ExpertActivation activation_;
     Range all_tokens_;
