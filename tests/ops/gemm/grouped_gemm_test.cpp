@@ -81,6 +81,8 @@ std::vector<GroupedCase> grouped_cases() {
             {{5, 66}, 35, 67, DType::bf16, {.padding = 1, .offset = 1}, {.step = 2}},
             {{9, 4}, 16, 9, DType::f16, {.column_major = true}, {.stride_multiple = 8}},
             {many, 8, 8, DType::bf16},
+            {{3, 0, 70, 17}, 200, 136, DType::f16, {}, {.column_major = true}},
+            {{300, 0, 390}, 136, 392, DType::bf16},
             {{4, 1}, 0, 8, DType::bf16},
             {{4, 1}, 8, 0, DType::f32},
             {{0, 0}, 8, 8, DType::f16},
