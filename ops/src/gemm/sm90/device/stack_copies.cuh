@@ -17,8 +17,12 @@ struct StackedBox {
 #define WEFT_LOAD_STACKED_BOX(FORM, ...)                                                            \
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" FORM \
                  ::"r"(destination), "l"(box.stack), "r"(box.dense), "r"(box.strided), "r"(box.matrix), \
-                 "r"(done.address), __VA_ARGS__                                                     \
+                 "r"(done.address)__VA_OPT__(, ) __VA_ARGS__                                                     \
                  : "memory")
+
+__device__ __forceinline__ void load_box(std::uint32_t destination, StackedBox box, BarrierAt done) {
+    WEFT_LOAD_STACKED_BOX(" [%0], [%1, {%2, %3, %4}], [%5];");
+}
 
 __device__ __forceinline__ void load_box(std::uint32_t destination, StackedBox box, BarrierAt done,
                                          std::uint64_t policy) {
@@ -43,11 +47,8 @@ __device__ __forceinline__ void start_padded_copy(std::uint32_t destination, con
                  : "memory");
 }
 
-/// Starts copying a packet, or zeros if `is_absent`.
-__device__ __forceinline__ void start_copy_or_zeros(std::uint32_t destination, const void* source, bool is_absent) {
-    asm volatile("{ .reg .pred absent; setp.ne.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
-                 ::"r"(destination), "l"(source), "r"(is_absent ? 1 : 0)
-                 : "memory");
+__device__ __forceinline__ void start_packet_copy(std::uint32_t destination, const void* source) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
 }
 
 /// Keeps the barrier's phase from ending before this thread's packet copies have. It counts as no arrival, so

@@ -80,9 +80,8 @@ private:
             if (stack.row_bytes % 16 != 0 || stack.row_stride > largest_count) {
                 return false;
             }
-        } else if (product_.is_along_k) {  // See GroupedParams. No box reaches what lies before the operand.
-            stack.data = static_cast<const std::byte*>(stack.data) - box_size * stack.row_stride;
-            stack.matrices = std::exchange(stack.rows, box_size) + 1;
+        } else if (product_.is_along_k) {  // See GroupedParams. No box reaches past the operand's end.
+            stack.matrices = std::exchange(stack.rows, box_size);
             stack.matrix_stride = stack.row_stride;
         }
         return map(rows_map, operand, stack);

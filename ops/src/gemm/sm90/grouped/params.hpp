@@ -12,9 +12,9 @@ namespace weft::detail::sm90 {
 /// only n has parts, and k counts the steps of one term. `order` has only `clusters`, and the most `items` that
 /// the groups can make.
 ///
-/// Along k, the stack of an operand has a matrix of 64 rows that ends before each row of it. The box that starts
-/// 64 - v rows into such a matrix is the v rows before that end, and then zeros: so a group's last step takes
-/// nothing from the next group.
+/// Along k, the stack of an operand has a matrix of 64 rows that starts at each of its rows. The box that starts s
+/// rows before such a matrix is s rows of zeros and then its first 64 - s. A group's first step is such a box, so
+/// that its last step ends with the group and takes nothing from the next.
 struct GroupedParams : PersistentParams {
     WEFT_HOST_DEVICE const ExpertActivation& epilogue_activation() const { return expert_activation; }
 

@@ -52,7 +52,7 @@ public:
                 for (int box = 0; box < boxes_ && !gathers; ++box) {
                     load_box(input + box * input_box_bytes,
                              StackedBox{&params_.input, first_byte + box * box_row_bytes, tile_.first_row, 0},
-                             done, cache_policy(false));
+                             done);
                 }
             }
             __syncwarp();
