@@ -1,11 +1,41 @@
 #pragma once
 
-// From the experts' sorted rows back to tokens.
+// Between tokens and the experts' sorted rows.
 
 #include "kernels/routing/choice.hpp"
 #include "kernels/support/row_piece.hpp"
 
 namespace weft::detail {
+
+/// Copies each token to its sorted rows. An item is one piece of a token, which is read once, and only if this
+/// rank has a row for it.
+struct SpreadRows {
+    static constexpr int lanes = 1;
+
+    WEFT_HOST_DEVICE std::int64_t count() const { return tokens.size() * ceil_div(width, piece_size); }
+
+    WEFT_HOST_DEVICE void operator()(std::int64_t item) const {
+        const std::int64_t pieces = ceil_div(width, piece_size);
+        const auto at = PiecePosition::within(width, tokens.begin + item / pieces, item % pieces * piece_size);
+        std::int64_t slot = 0;
+        while (slot < top_k && rows[at.row][slot] < 0) {
+            ++slot;
+        }
+        const Piece values = slot < top_k ? load_piece(matrix, at) : Piece{};
+        for (; slot < top_k; ++slot) {
+            if (const std::int32_t row = rows[at.row][slot]; row >= 0) {
+                store_piece(sorted, at.in_row(row), values);
+            }
+        }
+    }
+
+    Range tokens{};
+    std::int64_t width = 0;
+    std::int64_t top_k = 0;
+    Slots rows{};
+    MatrixRef matrix{};  ///< [all tokens, width]
+    MatrixRef sorted{};  ///< Output [sorted rows, width]
+};
 
 /// Sums each token's rows in the order of its slots, then the other terms, in fp32. An item is one piece.
 /// Absent matrices are skipped, and absent weights are 1.

@@ -13,7 +13,7 @@ namespace weft::detail {
 /// threads call it together.
 using RoutingJob =
     std::variant<ChooseExperts, AuxiliaryLoss, LogitGradients, SortFewSlots, CountSlots, ScanCounts,
-                 ScanLoads, PlaceSlots, FindRows, CombineRows, WeightGradients, AddBiasTerms>;
+                 ScanLoads, PlaceSlots, FindRows, SpreadRows, CombineRows, WeightGradients, AddBiasTerms>;
 
 /// logits [tokens, experts] = x weight' + bias, in f32. The weight has the type of x, or f32.
 struct RouterLogits {

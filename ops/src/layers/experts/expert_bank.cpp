@@ -51,12 +51,38 @@ Groups ExpertBank::groups_of(Range tokens, Stream& stream) const {
     return is_shared_ ? Groups::single(tokens) : routes_.groups_of(tokens, stream);
 }
 
+bool ExpertBank::sorts_rows() const {
+    constexpr std::int64_t least_mean_rows = 192;
+    return !is_shared_ && all_tokens_.size() * routes_.rule().top_k >= least_mean_rows * routes_.rule().experts;
+}
+
+TensorView ExpertBank::sorted_rows() const {
+    return {results_.data(), h_.dtype(), results_.shape(), results_.strides(), results_.location()};
+}
+
+void ExpertBank::sort_rows(const TensorView& matrix, Range tokens, Stream& stream) const {
+    if (sorts_rows()) {
+        RoutingKernels::of(stream.device())
+            .run(SpreadRows{.tokens = tokens,
+                            .width = matrix.size(1),
+                            .top_k = routes_.rule().top_k,
+                            .rows = Slots(routes_.slot_rows()),
+                            .matrix = MatrixRef(matrix),
+                            .sorted = MatrixRef(sorted_rows())},
+                 stream);
+    }
+}
+
 GroupedOperand ExpertBank::by_row(const TensorView& matrix) const {
+    if (sorts_rows()) {
+        return GroupedOperand::gathered(sorted_rows());
+    }
     return GroupedOperand::gathered(matrix, is_shared_ ? TensorView() : routes_.row_tokens());
 }
 
 void ExpertBank::expand(const TensorView& x, Range tokens, Stream& stream) const {
     const TraceScope scope("grouped gemm", stream);
+    sort_rows(x, tokens, stream);
     kernels_.run(GroupedProduct::by_rows(groups_of(tokens, stream), h_.dtype(), by_row(x), Direction::forward,
                                          stacked_weight(experts_.up), stacked_weight(experts_.gate),
                                          {.kind = GroupedEpilogue::Kind::activation,
@@ -79,6 +105,7 @@ void ExpertBank::contract(Range tokens, Stream& stream) const {
 
 void ExpertBank::hidden_gradient(const TensorView& dy, Range tokens, Stream& stream) const {
     const TraceScope scope("grouped gemm", stream);
+    sort_rows(dy, tokens, stream);
     kernels_.run(GroupedProduct::by_rows(
                      groups_of(tokens, stream), h_.dtype(), by_row(dy), Direction::backward,
                      stacked_weight(experts_.down), {},
@@ -138,6 +165,9 @@ void ExpertBank::input_gradient(Range tokens, Stream& stream) const {
 void ExpertBank::expansion_gradients(const TensorView& x, bool accumulate, Stream& stream) const {
     const TraceScope scope("grouped gemm", stream);
     const Groups groups = groups_of(all_tokens_, stream);
+    if (experts_.up.weight_gradient || experts_.gate.weight_gradient) {
+        sort_rows(x, all_tokens_, stream);
+    }
     const auto run = [&](const LinearTensors& linear, const TensorView& output_gradient) {
         const GroupedOperand rows = GroupedOperand::gathered(output_gradient);
         if (linear.weight_gradient) {

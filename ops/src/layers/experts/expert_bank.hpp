@@ -33,7 +33,11 @@ public:
     Tensor allocate_pre_activations(Stream& stream) const;
     /// Without this, expand() drops them.
     void keep_pre_activations(const TensorView& place) { pre_ = {activation_.kind, place}; }
-    /// Makes room for the results of contract() or input_gradient().
+    /// Whether it copies tokens to their rows before a GEMM, and does not gather them as they load. That pays
+    /// where the experts have so many rows that the tensor cores, and not the weights' memory, set the pace.
+    bool sorts_rows() const;
+    /// Makes room for the results of contract() or input_gradient(). Before and after those are wanted, it holds
+    /// the sorted rows, so a bank that sorts_rows() always needs it.
     void allocate_results(DType dtype, Stream& stream);
     /// [rows, features]
     const TensorView& results() const { return results_; }
@@ -61,6 +65,9 @@ private:
     Groups groups_of(Range tokens, Stream& stream) const;
     /// The token of each row, from a matrix of all tokens.
     GroupedOperand by_row(const TensorView& matrix) const;
+    /// What by_row() needs for these tokens.
+    void sort_rows(const TensorView& matrix, Range tokens, Stream& stream) const;
+    TensorView sorted_rows() const;
     TensorView row_weights() const { return is_shared_ ? routes_.shared_weights() : routes_.row_weights(); }
 
     const ExpertTensors& experts_;

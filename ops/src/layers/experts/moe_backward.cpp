@@ -71,7 +71,7 @@ public:
             if (router_.weight_gradients()) {
                 bank.allocate_parts(stream);
             }
-            if (dx) {
+            if (dx || bank.sorts_rows()) {
                 bank.allocate_results(job.partial_type(), stream);
             }
         });

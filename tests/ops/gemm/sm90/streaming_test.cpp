@@ -21,11 +21,11 @@ std::vector<WeightFormat> streamed_formats() {
         weight_format("fp8-block"),
         weight_format("int4"),
         weight_format("mxfp4"),
-        {.type = fp8, .block_out = 48, .block_in = 256, .scale_dtype = DType::u8, .input = InputScaling::block},
+        {.type = fp8, .block_out = 64, .block_in = 256, .scale_dtype = DType::u8, .input = InputScaling::block},
         {.type = fp8, .block_out = 128, .block_in = 128, .scale_dtype = DType::bf16},
-        {.type = fp8, .block_out = 1, .block_in = 32},
+        {.type = fp8, .block_out = 48, .block_in = 384},
         {.type = int4, .block_out = 1, .block_in = 32, .scale_dtype = DType::f16},
-        {.type = int4, .block_out = 1, .block_in = 64, .zero_points = ZeroPoints::stored},
+        {.type = int4, .block_out = 1, .block_in = 96, .zero_points = ZeroPoints::stored},
         {.type = int4, .block_out = 1, .zero_points = ZeroPoints::minus_one},
     };
 }

@@ -119,6 +119,20 @@ TEST_CASE("The caller may give the ids, or the weights too", "[moe][layers]") {
     run_in_all_shardings(c);
 }
 
+TEST_CASE("With many rows for each expert, tokens are copied to their rows first", "[moe][layers]") {
+    MoeCase c{.layer = qwen2_like()};
+    c.layer.features = 24;
+    c.layer.hidden_features = 32;
+    c.layer.expert_bias = true;
+    c.layer.dtype = DType::bf16;
+    c.tokens = 200 * c.layer.routing.experts / c.layer.routing.top_k;
+    run_in_all_shardings(c);
+    c.forward = {.partial_sums = PartialSums::f32, .recompute = 2};
+    run_moe_case(c);
+    c.wants_dx = false;
+    run_moe_case(c);
+}
+
 TEST_CASE("A mixture of experts takes any tokens, and skips unwanted work", "[moe][layers]") {
     for (const std::int64_t tokens : {0, 1}) {
         run_in_all_shardings({.layer = qwen2_like(), .tokens = tokens});

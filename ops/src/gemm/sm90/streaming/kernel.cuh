@@ -42,7 +42,7 @@ public:
         StageCursor stages(params.layout, alone, header.stages);
         if (warp < math_warps) {
             set_registers<IsTall ? 224 : 96, registers_at_launch>();
-            WindowReader windows(params, header.windows, tables);
+            const WindowReader windows{params, header.windows, shared_address(tables.window(params, 0))};
             PartialSums sums(dynamic_shared + shared_header_bytes);
             wait_for_previous_kernel();  // It may take longer than a barrier's wait is allowed to.
             multiply(params, tile, warp / 4, stages, windows, sums);
@@ -54,6 +54,9 @@ public:
             const StreamLoader loader(params, tile);
             loader.prefetch();
             wait_for_previous_kernel();
+            if (params.starts_next_early) {
+                allow_next_kernel();
+            }
             loader.run(stages, tables);
             allow_next_kernel();
             commit_copies();
@@ -104,7 +107,7 @@ private:
     };
 
     static __device__ __forceinline__ void multiply(const StreamingParams& params, const StreamedTile& tile,
-                                                    int warpgroup, StageCursor& stages, WindowReader& windows,
+                                                    int warpgroup, StageCursor& stages, const WindowReader& windows,
                                                     PartialSums& sums) {
         const int steps = tile.steps;
         visit_height(tile.rows, [&](auto height) __attribute__((always_inline)) {
@@ -115,9 +118,11 @@ private:
                 sums.store(own);
             };
             if (params.loop == StreamingLoop::int4) {
-                run_widened(WidenInt4<T, false>{});
+                run_widened(WidenInt4<T, StreamingLoop::int4>{});
             } else if (params.loop == StreamingLoop::int4_fine_scales) {
-                run_widened(WidenInt4<T, true>{});
+                run_widened(WidenInt4<T, StreamingLoop::int4_fine_scales>{});
+            } else if (params.loop == StreamingLoop::int4_short_blocks) {
+                run_widened(WidenInt4<T, StreamingLoop::int4_short_blocks>{});
             } else if (params.loop == StreamingLoop::fp4) {
                 run_widened(WidenFp4<T>{});
             } else if (params.loop == StreamingLoop::fp8_weights) {

@@ -54,11 +54,12 @@ std::optional<StreamingLoop> StreamedProduct::loop() const {
     if (input.format.type == WeightType::fp8) {
         const std::int64_t input_run = scaled_run(input.format, k);
         const bool suits = first.format.type == WeightType::fp8 && scales_whole_steps &&
+                           (run == 0 || first.format.block_out % box_size == 0) &&
                            (input_run == 0 || input_run == quantized_step);
         return suits ? std::optional(StreamingLoop::fp8) : std::nullopt;
     }
     if (input.values.first.dtype != dtype ||
-        !(scales_whole_steps || run == finest_scale_block || run == 2 * finest_scale_block)) {
+        run % finest_scale_block != 0) {
         return std::nullopt;
     }
     const DType scales = first.scales.first.dtype;
@@ -66,9 +67,9 @@ std::optional<StreamingLoop> StreamedProduct::loop() const {
         case WeightType::plain:
             return first.values.first.dtype == dtype ? std::optional(StreamingLoop::half) : std::nullopt;
         case WeightType::fp8:
-            return StreamingLoop::fp8_weights;
+            return scales_whole_steps ? std::optional(StreamingLoop::fp8_weights) : std::nullopt;
         case WeightType::int4:
-            return scales == dtype ? StreamingLoop::int4 : StreamingLoop::int4_fine_scales;
+            return !scales_whole_steps ? StreamingLoop::int4_short_blocks : scales == dtype ? StreamingLoop::int4 : StreamingLoop::int4_fine_scales;
         default:
             return scales == dtype || scales == DType::u8 ? std::optional(StreamingLoop::fp4) : std::nullopt;
     }
@@ -104,7 +105,7 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
                            .gated = product.axes.gated,
                            .tile_rows = config.tile_rows,
                            .streams_weights = product.groups.most_rows <= product.groups.count * config.tile_rows,
-                           .splits = config.splits,
+                           .starts_next_early = config.starts_next_early, .takes_turns = config.takes_turns, .splits = config.splits,
                            .accumulate = product.accumulate,
                            .activation = product.activation,
                            .forward = product.forward,
@@ -121,7 +122,6 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     params.format.block_in = scaled_run(params.format, product.k);
     if (params.format.block_in > 0) {
         params.scale_columns = static_cast<int>(ceil_div(product.k, params.format.block_in));
-        params.slots_per_step = static_cast<int>(ceil_div(quantized_step, params.format.block_in));
     }
     for (int split = 0; split <= config.splits; ++split) {
         params.first_steps[split] = product.steps() * split / config.splits;

@@ -34,6 +34,8 @@ struct StreamingConfig {
     int splits = 1;
     bool shares_sm = false;  ///< As in Config. Only for a short tile.
     int prefetched_steps = 0;
+    bool starts_next_early = false;
+    bool takes_turns = true;
 };
 
 /// The most tiles of rows that the groups can have.

@@ -18,6 +18,7 @@ enum class StreamingLoop : std::uint8_t {
     fp8_weights,      ///< The input has 16 bits, as in those below.
     int4,             ///< The scales have the input's type.
     int4_fine_scales, ///< They have another, and each is applied as the sum of two 16-bit values.
+    int4_short_blocks,  ///< The same with several scales in a step.
     fp4,
 };
 
@@ -35,12 +36,18 @@ constexpr int tallest_short_tile = 64;
 constexpr int tallest_fp8_tile = 176;  ///< It needs two sets of accumulators.
 
 /// Scales reach the math warps through two windows in shared memory. A slot of a window serves a step, or a
-/// half or a quarter of one.
+/// quarter of one.
 constexpr int window_slots = 8;
 constexpr int quantized_step = 128;
-constexpr int finest_scale_block = quantized_step / 4;
-/// A slot has 8 bytes for each row of weights, and 16 more that spread the slots over the banks.
-constexpr int weight_slot_bytes = 8 * panel_columns + 16;
+constexpr int chunks_per_step = 4;
+constexpr int finest_scale_block = quantized_step / chunks_per_step;
+constexpr int slots_per_step(StreamingLoop loop) {
+    return loop >= StreamingLoop::int4_short_blocks ? chunks_per_step : 1;
+}
+/// A slot has 8 bytes for each row of weights. Those of a few more rows round up the staging warps' work, and
+/// spread the slots over the banks.
+constexpr int staged_rows = panel_columns + 4;
+constexpr int weight_slot_bytes = 8 * staged_rows;
 constexpr int input_slot_bytes(int tile_rows) {
     return 4 * tile_rows + 16;
 }
@@ -50,7 +57,7 @@ constexpr int window_bytes(StreamingLoop loop, int tile_rows) {
                : window_slots * (weight_slot_bytes + (loop == StreamingLoop::fp8 ? input_slot_bytes(tile_rows) : 0));
 }
 /// Before the windows lie the addresses of the rows' scales and zero points, and the gathered rows' numbers.
-constexpr int row_tables_bytes = 2 * 8 * panel_columns + 4 * most_swapped_rows;
+constexpr int row_tables_bytes = 2 * 8 * staged_rows + 4 * most_swapped_rows;
 
 struct StreamedWeight {
     CUtensorMap values{};  ///< (Bytes of a row, rows, groups).
@@ -72,11 +79,12 @@ struct StreamingParams {
     bool gated = false;
     int tile_rows = 0;
     int scale_columns = 0;
-    int slots_per_step = 1;
 
     StageLayout layout{};
     int tables_offset = 0;   ///< In shared memory. They follow the stages.
     bool streams_weights = false;  ///< As TileSource::streams_b.
+    bool starts_next_early = false;
+    bool takes_turns = false;
     int splits = 1;
     std::array<int, most_cluster_blocks + 1> first_steps{};  ///< Of each split, and the end.
 

@@ -29,8 +29,13 @@ struct RowTables {
         return reinterpret_cast<std::byte*>(this + 1) + which * window_bytes(params.loop, params.tile_rows);
     }
 
-    std::array<const std::byte*, panel_columns> scales;
-    std::array<const std::uint8_t*, panel_columns> zero_points;
+    struct alignas(16) Row {
+        const std::byte* scales;
+        const std::uint8_t* zero_points;
+    };
+
+    /// In the order of a slot, where a math thread finds its two rows side by side.
+    std::array<Row, staged_rows> rows;
     std::array<std::int32_t, most_swapped_rows> stored_rows;
 };
 static_assert(sizeof(RowTables) == row_tables_bytes);
@@ -46,24 +51,27 @@ public:
         : params_(params), tile_(tile), tables_(tables) {
         const auto block_out = static_cast<int>(params.format.block_out);
 #pragma unroll 1
-        for (int row = thread(); row < panel_columns; row += threads) {
+        for (int place = thread(); place < staged_rows; place += threads) {
+            const int row = (place / 16 * 16 + place % 2 * 8 + place / 2 % 8) % panel_columns;
             const Axis::Place box = tile.box(params, row / box_size);
             const int stored = min(box.offset + row % box_size, box.end - 1);
-            const MatrixRef scales = params.weights[box.tile].scales.of(tile.group);
-            tables.scales[row] = static_cast<const std::byte*>(scales.data) +
-                                 (block_out == 0 ? 0 : stored / block_out) * scales.row_stride * scale_bytes();
-            tables.zero_points[row] =
-                params.weights[box.tile].zero_points.of(tile.group).template address<std::uint8_t>(stored / 2, 0);
-            prefetch_line(tables.scales[row] + column_of(0) * scales.column_stride * scale_bytes());
+            const StreamedWeight& weight = params.weights[box.tile];
+            const MatrixRef scales = weight.scales.of(tile.group);
+            const RowTables::Row entry{
+                static_cast<const std::byte*>(scales.data) +
+                    (block_out <= 1 ? stored * block_out : stored / block_out) * scales.row_stride * scale_bytes(),
+                weight.zero_points.of(tile.group).template address<std::uint8_t>(stored / 2, 0)};
+            tables.rows[place] = entry;
+            prefetch_line(entry.scales + column_of(0) * scales.column_stride * scale_bytes());
             if (has_zero_points()) {
-                prefetch_line(tables.zero_points[row]);
+                prefetch_line(entry.zero_points + column_of(0));
             }
         }
         asm volatile("bar.sync 2, %0;" ::"n"(threads) : "memory");
     }
 
     __device__ __forceinline__ void run(WindowBarriers& barriers) const {
-        const int windows = ceil_div(tile_.steps * params_.slots_per_step, window_slots);
+        const int windows = ceil_div(tile_.steps * slots_per_step(params_.loop), window_slots);
 #pragma unroll 1
         for (int index = 0; index < windows; ++index) {
             const int slot = index * window_slots + thread() % window_slots;
@@ -76,7 +84,7 @@ public:
             if (params_.loop == StreamingLoop::fp4) {
                 store<WidenFp4<T>>(loaded, window);
             } else if (params_.format.type == WeightType::int4) {
-                store<WidenInt4<T, true>>(loaded, window);
+                store<WidenInt4<T, StreamingLoop::int4>>(loaded, window);
             } else {
                 store<WidenFp8<T>>(loaded, window);
             }
@@ -89,7 +97,8 @@ public:
 private:
     static constexpr int threads = staging_warps * warp_size;
     static constexpr int rows_at_once = threads / window_slots;
-    static constexpr int rounds = ceil_div(panel_columns, rows_at_once);
+    static constexpr int rounds = staged_rows / rows_at_once;
+    static_assert(staged_rows % rows_at_once == 0 && rows_at_once % 4 == 0);
 
     /// As stored, so that nothing waits for a load before all have started.
     struct Loaded {
@@ -100,10 +109,7 @@ private:
     static __device__ __forceinline__ int thread() {
         return static_cast<int>(threadIdx.x) - (streaming_threads - threads);
     }
-    static __device__ __forceinline__ int row_in(int round) {
-        const int row = thread() / window_slots + round * rows_at_once;
-        return round + 1 < rounds ? row : min(row, panel_columns - 1);
-    }
+    static __device__ __forceinline__ int place_in(int round) { return thread() / window_slots + round * rows_at_once; }
 
     __device__ __forceinline__ DType scale_dtype() const { return params_.weights[0].scales.first.dtype; }
     __device__ __forceinline__ int scale_bytes() const {
@@ -116,7 +122,7 @@ private:
     /// Slots past the end of k repeat the last scales.
     __device__ __forceinline__ int column_of(int slot) const {
         const auto block_in = static_cast<int>(params_.format.block_in);
-        const int k = tile_.first_step * quantized_step + slot * (quantized_step / params_.slots_per_step);
+        const int k = tile_.first_step * quantized_step + slot * (slots_per_step(params_.loop) == 1 ? quantized_step : finest_scale_block);
         return block_in == 0 ? 0 : min(k / block_in, params_.scale_columns - 1);
     }
 
@@ -127,7 +133,7 @@ private:
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
                 loaded.scales[round] =
-                    __ldca(reinterpret_cast<const decltype(bits)*>(tables_.scales[row_in(round)]) + offset);
+                    __ldca(reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales) + offset);
             }
         };
         if (scale_bytes() == 4) {
@@ -141,27 +147,26 @@ private:
             const std::int64_t offset = column * params_.weights[0].zero_points.first.column_stride;
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
-                loaded.zero_points[round] = __ldca(tables_.zero_points[row_in(round)] + offset);
+                loaded.zero_points[round] = __ldca(tables_.rows[place_in(round)].zero_points + offset);
             }
         }
         return loaded;
     }
 
-    /// A math thread finds the slots of its two rows side by side.
     template <class Widen>
     __device__ __forceinline__ void store(const Loaded& loaded, std::byte* window) const {
-        auto* slot = reinterpret_cast<uint2*>(window + thread() % window_slots * weight_slot_bytes);
+        auto* slot = reinterpret_cast<uint2*>(window + thread() % window_slots * weight_slot_bytes) + place_in(0);
         const std::uint32_t added = !has_zero_points() ? 8 : params_.format.zero_points == ZeroPoints::minus_one ? 1 : 0;
+        const int nibble_shift = place_in(0) / 2 % 2 * 4;
+        // Other types than f16 are the upper bits of an f32. Only E8M0's 0 is not, and stands for 2^-127.
+        const int shift = scale_dtype() == DType::u8 ? 23 : scale_dtype() == DType::bf16 ? 16 : 0;
+        const std::uint32_t least = scale_dtype() == DType::u8 ? 0x00400000 : 0;
 #pragma unroll
         for (int round = 0; round < rounds; ++round) {
-            const int row = row_in(round);
             const std::uint32_t bits = loaded.scales[round];
-            const float scale = scale_dtype() == DType::f32    ? __uint_as_float(bits)
-                                : scale_dtype() == DType::bf16 ? unpack_pair<BFloat16>(bits).x
-                                : scale_dtype() == DType::f16  ? unpack_pair<Float16>(bits).x
-                                                               : from_e8m0(static_cast<std::uint8_t>(bits));
-            slot[row / 16 * 16 + row % 8 * 2 + row / 8 % 2] =
-                Widen::prepare(scale, (loaded.zero_points[round] >> (row % 2 * 4) & 15U) + added);
+            const float as_f16 = unpack_pair<Float16>(bits).x;
+            const float scale = scale_dtype() == DType::f16 ? as_f16 : __uint_as_float(max(bits << shift, least));
+            slot[round * rows_at_once] = Widen::prepare(scale, (loaded.zero_points[round] >> nibble_shift & 15U) + added);
         }
     }
 
@@ -169,11 +174,11 @@ private:
         const std::uint32_t place = shared_address(window) + window_slots * weight_slot_bytes +
                                     thread() % window_slots * input_slot_bytes(params_.tile_rows);
         const int step = tile_.first_step + min(slot, tile_.steps - 1);
+        const float* source = params_.input_scales.address<float>(tile_.first_row + place_in(0), step);
 #pragma unroll 1
-        for (int row = thread() / window_slots; row < tile_.rows; row += rows_at_once) {
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * row),
-                         "l"(params_.input_scales.address<float>(tile_.first_row + row, step))
-                         : "memory");
+        for (int row = place_in(0); row < tile_.rows; row += rows_at_once) {
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * row), "l"(source) : "memory");
+            source += rows_at_once * params_.input_scales.row_stride;
         }
     }
 
@@ -182,47 +187,43 @@ private:
     RowTables& tables_;
 };
 
-/// A math warp's end. It reads a step's slots between begin_step() and end_step().
-class WindowReader {
-public:
-    __device__ __forceinline__ WindowReader(const StreamingParams& params, WindowBarriers& barriers,
-                                            RowTables& tables)
-        : barriers_(barriers),
-          first_window_(shared_address(tables.window(params, 0))),
-          window_bytes_(window_bytes(params.loop, params.tile_rows)) {}
+/// Where a math thread finds a step's first slot.
+struct SlotAddresses {
+    /// For the thread's two rows.
+    __device__ __forceinline__ uint4 weights(int slot) const {
+        return read_shared_packet(of_weights + slot * weight_slot_bytes);
+    }
 
-    __device__ __forceinline__ void begin_step() {
-        if (slot_ % window_slots == 0) {
-            barriers_.full[window()].wait(slot_ / (2 * window_slots) % 2);
+    std::uint32_t of_weights;
+    std::uint32_t of_input;  ///< The scales of the thread's first two rows of input.
+};
+
+/// A math warp's end.
+struct WindowReader {
+    /// Calls visit(slots, whether it is the first) for each step.
+    template <StreamingLoop Loop, class Visit>
+    __device__ __forceinline__ void for_each_step(int steps, const Visit& visit) const {
+        constexpr int steps_per_window = window_slots / slots_per_step(Loop);
+#pragma unroll 1
+        for (unsigned index = 0, step = 0; step < static_cast<unsigned>(steps); ++index) {
+            const std::uint32_t window = first_window + index % 2 * window_bytes(Loop, params.tile_rows);
+            SlotAddresses slots{window + threadIdx.x / 4 * 16,
+                                window + window_slots * weight_slot_bytes + threadIdx.x % 4 * 8};
+            barriers.full[index % 2].wait(index / 2 % 2);
+            const unsigned end = min(step + steps_per_window, static_cast<unsigned>(steps));
+#pragma unroll 1
+            do {
+                visit(slots, step == 0);
+                slots.of_weights += slots_per_step(Loop) * weight_slot_bytes;
+                slots.of_input += input_slot_bytes(params.tile_rows);
+            } while (++step < end);
+            barriers.empty[index % 2].arrive_as_warp();
         }
     }
 
-    /// For the thread's two rows, from one of the step's slots.
-    __device__ __forceinline__ uint4 weight_slots(std::uint32_t slot) const {
-        return read_shared_packet(address() + (slot_ % window_slots + slot) * weight_slot_bytes +
-                                  threadIdx.x / 4 * 16);
-    }
-
-    /// The address of the step's scale for the tile's first row.
-    __device__ __forceinline__ std::uint32_t input_slot(int tile_rows) const {
-        return address() + window_slots * weight_slot_bytes + slot_ % window_slots * input_slot_bytes(tile_rows);
-    }
-
-    __device__ __forceinline__ void end_step(int slots) {
-        if ((slot_ + slots) % window_slots == 0) {
-            barriers_.empty[window()].arrive_as_warp();
-        }
-        slot_ += slots;
-    }
-
-private:
-    __device__ __forceinline__ std::uint32_t window() const { return slot_ / window_slots % 2; }
-    __device__ __forceinline__ std::uint32_t address() const { return first_window_ + window() * window_bytes_; }
-
-    WindowBarriers& barriers_;
-    std::uint32_t first_window_;
-    std::uint32_t window_bytes_;
-    std::uint32_t slot_ = 0;
+    const StreamingParams& params;
+    WindowBarriers& barriers;
+    std::uint32_t first_window;
 };
 
 }  // namespace weft::detail::sm90

@@ -32,48 +32,55 @@ __device__ __forceinline__ uint4 read_shared_packet(std::uint32_t address) {
     return words;
 }
 
-/// Calls operands[i] = widen(nibbles, the row's slot), where `nibbles` has two neighbours along k in bits 0 to
-/// 3 and 16 to 19, and other bits that mean nothing. Rows have 64 swizzled bytes.
-template <class Widen>
+/// Calls operands[i] = widen(bytes, the row's slot). `bytes` has the byte of two neighbours along k in the low half
+/// of both its halves, or with `Once` only of the first. Rows have 64 swizzled bytes.
+template <bool Once, class Widen>
 __device__ __forceinline__ void for_each_nibble_pair(std::uint32_t weights, int chunk, uint4 slots,
                                                      std::uint32_t* operands, const Widen& widen) {
     const std::uint32_t row = first_weight_row();
     const std::uint32_t address = weights + row * 64 + (chunk ^ (row / 2 % 4)) * 16;
-    const std::uint32_t own_byte = 0x4440U | threadIdx.x % 4;
+    const std::uint32_t own_byte = Once ? 0x4440U | threadIdx.x % 4 : 0x4040U | threadIdx.x % 4 * 0x101U;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
         const auto words = bits_as<std::array<std::uint32_t, 4>>(read_shared_packet(address + lower * 8 * 64));
         const uint2 slot = lower == 0 ? uint2{slots.x, slots.y} : uint2{slots.z, slots.w};
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
-            operands[2 * word + lower] = widen(__byte_perm(words[word], 0, own_byte) * 0x1001U, slot);
+            operands[2 * word + lower] = widen(__byte_perm(words[word], 0, own_byte), slot);
         }
     }
 }
 
-/// A nibble becomes the last bits of 128 in bf16, or of 1024 in f16, whose unit in the last place is 1. So
-/// taking off the zero point is exact, and the product with the scale is rounded once.
-template <class T, bool HasFineScales>
+/// Each half keeps one nibble where it lies. In bf16 those bits are a subnormal number, or one of the first normal
+/// ones, which continue them. In f16 they become the last bits of 1024. Either way one exact multiply-add gives
+/// (the nibble - its zero point) / `unit`, and the product with the scale is rounded once.
+template <class T, StreamingLoop Loop>
 struct WidenInt4 {
-    static constexpr StreamingLoop loop = HasFineScales ? StreamingLoop::int4_fine_scales : StreamingLoop::int4;
-    static constexpr std::uint32_t offsets = std::is_same_v<T, BFloat16> ? 0x43004300 : 0x64006400;
+    static constexpr StreamingLoop loop = Loop;
+    static constexpr bool is_bf16 = std::is_same_v<T, BFloat16>;
+    static constexpr float unit = is_bf16 ? 64 : 1;
 
     static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t zero_point) {
-        const float rest = scale - static_cast<float>(static_cast<T>(scale));
-        return {pack_pair<T>(scale, rest), offsets + zero_point * 0x10001U};
+        const float whole = scale * unit;
+        const float rest = whole - static_cast<float>(static_cast<T>(whole));
+        const float zero = __uint_as_float(0x4b000000U + zero_point) - 0x1p23F;
+        return {pack_pair<T>(whole, rest),
+                is_bf16 ? pack_pair<T>(zero / -unit, zero / -unit) : pack_pair<T>(-1024 - zero, -64 - zero)};
     }
 
     static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
                                                  std::uint32_t* operands) {
-        for_each_nibble_pair(weights, chunk, slots, operands, [](std::uint32_t nibbles, uint2 slot) {
-            std::uint32_t shifted = 0;
-            asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(shifted) : "r"(nibbles), "r"(offsets));
-            const PairOf<T> values = __hsub2(bits_as<PairOf<T>>(shifted), bits_as<PairOf<T>>(slot.y));
+        constexpr std::uint32_t factors = is_bf16 ? 0x7d007f00 : 0x2c003c00;  // 2^127 and 2^123, or 1 and 1/16.
+        for_each_nibble_pair<false>(weights, chunk, slots, operands, [](std::uint32_t bytes, uint2 slot) {
+            std::uint32_t nibbles = 0;
+            asm("lop3.b32 %0, %1, 0x00f0000f, %2, 0xea;" : "=r"(nibbles) : "r"(bytes), "r"(is_bf16 ? 0 : 0x64006400));
+            const PairOf<T> values = __hfma2(bits_as<PairOf<T>>(nibbles), bits_as<PairOf<T>>(std::uint32_t{factors}),
+                                             bits_as<PairOf<T>>(slot.y));
             const auto scale = bits_as<PairOf<T>>(slot.x);
             const PairOf<T> rounded{scale.x, scale.x};
-            return bits_as<std::uint32_t>(
-                HasFineScales ? __hfma2(values, rounded, __hmul2(values, PairOf<T>{scale.y, scale.y}))
-                              : __hmul2(values, rounded));
+            return bits_as<std::uint32_t>(Loop == StreamingLoop::int4
+                                              ? __hmul2(values, rounded)
+                                              : __hfma2(values, rounded, __hmul2(values, PairOf<T>{scale.y, scale.y})));
         });
     }
 };
@@ -91,7 +98,8 @@ struct WidenFp4 {
     static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
                                                  std::uint32_t* operands) {
         constexpr bool is_bf16 = std::is_same_v<T, BFloat16>;
-        for_each_nibble_pair(weights, chunk, slots, operands, [](std::uint32_t nibbles, uint2 slot) {
+        for_each_nibble_pair<true>(weights, chunk, slots, operands, [](std::uint32_t byte, uint2 slot) {
+            const std::uint32_t nibbles = byte * 0x1001U;  // In bits 0 to 3 and 16 to 19, among others.
             const std::uint32_t bits = is_bf16 ? (nibbles & 0x000f000fU) * 0x1040U & 0x81c081c0U
                                                : (nibbles << 9 & 0x0e000e00U) | (nibbles << 12 & 0x80008000U);
             const std::uint32_t power = is_bf16 ? 0x7e807e80 : 0x74007400;  // 2^126, or 2^14.
