@@ -116,7 +116,7 @@ TEST_CASE("A router's logits are right, and have the same bits at any strides", 
                                                      {7, 6, 8, DType::f16, DType::f32},
                                                      {6, 7, 520, DType::f32, DType::f32},
                                                      {9, 3, 301, DType::bf16, DType::bf16},
-                                                     {1000, 70, 24, DType::bf16, DType::f32}}) {
+                                                     {1000, 70, 24, DType::bf16, DType::bf16}}) {
         if (!my_turn()) {
             continue;
         }

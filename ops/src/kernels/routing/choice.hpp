@@ -63,26 +63,34 @@ struct ChooseExperts {
     }
 
     WEFT_HOST_DEVICE void choose(const Scores& scores, std::int32_t* own) const {
-        const auto key_of = [&](int expert) {
+        const auto experts = static_cast<int>(rule.experts);
+        if (!choice_bias && rule.groups == 1) {
             // Logits are in the order of their scores, and do not underflow into ties.
-            if (!choice_bias && rule.groups == 1) {
-                return scores.logit(expert);
-            }
+            with_keys(
+                experts, [&](int expert) { return scores.logit(expert); },
+                [&](const auto& keys) { take_best(keys, own, [](int /*expert*/) { return true; }); });
+            return;
+        }
+        const auto key_of = [&](int expert) {
             return add_rounded(scores[expert], choice_bias ? choice_bias.get(0, expert) : 0.0F);
         };
-        const int groups = rule.top_groups < rule.groups ? static_cast<int>(rule.groups) : 1;
-        const int size = static_cast<int>(rule.experts) / groups;
-        const std::uint64_t kept = groups > 1 ? best_groups(size, key_of) : 1;
+        with_keys(experts, key_of, [&](const auto& keys) {
+            const int size = experts / static_cast<int>(rule.groups);
+            const std::uint64_t kept =
+                rule.top_groups < rule.groups ? best_groups(keys, size) : ~std::uint64_t{0};
+            take_best(keys, own,
+                      [&](int expert) { return ((kept >> expert / size % most_expert_groups) & 1U) != 0; });
+        });
+    }
 
+    template <class Keys, class Wanted>
+    WEFT_HOST_DEVICE void take_best(const Keys& keys, std::int32_t* own, const Wanted& is_wanted) const {
         Ranked last = Ranked::before_all();
-        for (int slot = 0; slot < rule.top_k; ++slot) {
-            Ranked best = Ranked::after_all();
-            for (int group = 0; group < groups; ++group) {
-                if (((kept >> group) & 1U) != 0) {
-                    best = last.next_in_lane(group * size, size, key_of, best);
-                }
-            }
-            last = best.first_in_warp();
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+        for (int slot = 0; slot < static_cast<int>(rule.top_k); ++slot) {
+            last = last.next(keys, is_wanted);
             if (Warp::owns(slot)) {
                 own[slot] = last.index();
             }
@@ -90,18 +98,26 @@ struct ChooseExperts {
     }
 
     /// A bit for each group of `size` experts that is kept.
-    template <class Key>
-    WEFT_HOST_DEVICE std::uint64_t best_groups(int size, const Key& key_of) const {
-        const auto groups = static_cast<int>(rule.groups);
-        float ratings[most_expert_groups];
-        for (int group = 0; group < groups; ++group) {
-            const Ranked best = Ranked::before_all().next(group * size, size, key_of);
-            ratings[group] = best.key() + best.next(group * size, size, key_of).key();
+    template <class Keys>
+    WEFT_HOST_DEVICE std::uint64_t best_groups(const Keys& keys, int size) const {
+        Warp::Held<most_expert_groups / Warp::size> ratings([](int /*group*/) { return Ranked::no_key; });
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+        for (int group = 0; group < static_cast<int>(rule.groups); ++group) {
+            const auto is_member = [&](int expert) {
+                return expert >= group * size && expert < (group + 1) * size;
+            };
+            const Ranked best = Ranked::before_all().next(keys, is_member);
+            ratings.set(group, Ranked::bits_of(best.key() + best.next(keys, is_member).key()));
         }
         std::uint64_t kept = 0;
         Ranked last = Ranked::before_all();
-        for (int place = 0; place < rule.top_groups; ++place) {
-            last = last.next(0, groups, [&](int group) { return ratings[group]; });
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+        for (int place = 0; place < static_cast<int>(rule.top_groups); ++place) {
+            last = last.next(ratings);
             kept |= std::uint64_t{1} << last.index();
         }
         return kept;

@@ -14,10 +14,7 @@ struct FewLogits {
     static constexpr int side = 4;
     static constexpr int most_threads = 512;
 
-    dim3 grid() const {
-        return {static_cast<unsigned>(ceil_div(tokens, side)),
-                static_cast<unsigned>(ceil_div(experts, side))};
-    }
+    dim3 grid() const { return {static_cast<unsigned>(ceil_div(tokens, side) * ceil_div(experts, side))}; }
     /// This fixes the order of the sums.
     dim3 block() const {
         const std::int64_t warps = ceil_div(features, warp_size * packet_size);
@@ -33,19 +30,24 @@ struct FewLogits {
     std::int64_t features = 0;
 };
 
-/// Adds each of a tile's sums over the warp. Lanes 2 i and 2 i + 1 get the total of sum i: each step trades
-/// half of what a lane has left.
-__device__ __forceinline__ float spread_totals(std::array<float, warp_size / 2>& sums) {
+/// Adds each of a tile's 16 sums over the warp. Lanes 2 i and 2 i + 1 get the total of sum i: each step
+/// trades half of what a lane has left.
+template <std::size_t Count>
+__device__ __forceinline__ float spread_totals(const std::array<float, Count>& sums) {
+    if constexpr (Count == 1) {
+        return sums[0] + __shfl_xor_sync(whole_warp, sums[0], 1);
+    } else {
+        const bool is_upper = (threadIdx.x & Count) != 0;
+        std::array<float, Count / 2> kept;
 #pragma unroll
-    for (int half = warp_size / 4; half > 0; half /= 2) {
-        const bool is_upper = (threadIdx.x & (2 * half)) != 0;
-#pragma unroll
-        for (int i = 0; i < half; ++i) {
-            const float given = is_upper ? sums[i] : sums[i + half];
-            sums[i] = (is_upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(whole_warp, given, 2 * half);
+        for (std::size_t i = 0; i < Count / 2; ++i) {
+            const float lower = sums[i];
+            const float upper = sums[i + Count / 2];
+            kept[i] =
+                (is_upper ? upper : lower) + __shfl_xor_sync(whole_warp, is_upper ? lower : upper, Count);
         }
+        return spread_totals(kept);
     }
-    return sums[0] + __shfl_xor_sync(whole_warp, sums[0], 1);
 }
 
 /// Gives the same bits with any access. A tile that passes the edge repeats the last row.
@@ -55,8 +57,8 @@ __global__ void __launch_bounds__(FewLogits::most_threads)
     constexpr int side = FewLogits::side;
     __shared__ float totals[FewLogits::most_threads / warp_size][side * side];
     const auto thread = static_cast<int>(threadIdx.x);
-    const auto first_token = static_cast<int>(blockIdx.x) * side;
-    const auto first_expert = static_cast<int>(blockIdx.y) * side;
+    const int first_token = static_cast<int>(blockIdx.x) / ceil_div(job.experts, side) * side;
+    const int first_expert = static_cast<int>(blockIdx.x) % ceil_div(job.experts, side) * side;
     const PacketGrid packets{0, job.features};
     await_previous_kernel();
 

@@ -48,7 +48,7 @@ struct SortFewSlots {
     static constexpr int lanes = ThreadBlock::size;
     static constexpr int most_slots = 512;
     static constexpr int most_experts = 1024;
-    static constexpr int most_chosen_tokens = 2 * ThreadBlock::size / Warp::size;
+    static constexpr int most_chosen_tokens = ThreadBlock::size / Warp::size;
 
     static bool takes(const SlotSort& sort) {
         return sort.slots() <= most_slots && sort.experts <= most_experts;

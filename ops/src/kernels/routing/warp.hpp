@@ -138,6 +138,10 @@ struct Warp {
         }
     }
 
+    /// A value for each index below PerLane times the size, in the registers of the lane that owns it.
+    template <int PerLane>
+    class Held;
+
 private:
 #ifdef __CUDA_ARCH__
     static constexpr unsigned all = 0xffffffffU;
@@ -153,6 +157,42 @@ private:
         return 0;
 #endif
     }
+};
+
+template <int PerLane>
+class Warp::Held {
+public:
+    template <class Value>
+    WEFT_HOST_DEVICE explicit Held(const Value& value_of) {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+        for (int place = 0; place < places; ++place) {
+            values_[place] = value_of(lane() + place * step);
+        }
+    }
+
+    WEFT_HOST_DEVICE void set(int index, std::uint32_t value) {
+        for (int place = 0; place < places; ++place) {
+            values_[place] = lane() + place * step == index ? value : values_[place];
+        }
+    }
+
+    /// Calls visit(index, value) for this lane's.
+    template <class Visit>
+    WEFT_HOST_DEVICE void for_each(const Visit& visit) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+        for (int place = 0; place < places; ++place) {
+            visit(lane() + place * step, values_[place]);
+        }
+    }
+
+private:
+    static constexpr int places = PerLane * size / step;
+
+    std::uint32_t values_[places];
 };
 
 /// All threads make each call together.

@@ -62,16 +62,22 @@ TensorView Routes::shared_weights() const {
 
 void Routes::compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
                             GemmPolicy policy, Stream& stream) const {
-    constexpr std::int64_t few_logits = 16384;
+    constexpr std::int64_t few_logits = 8192;
     // Ranks that hold the same token must choose the same experts, but a GEMM's order of summation follows
-    // from each rank's own strides and timings. It would also round an f32 router to the working type.
+    // from each rank's own strides and timings.
     const bool must_agree = tokens_.group().size() > 1 && !is_gathered();
-    if (must_agree || router.weight.dtype() != x.dtype() || logits.element_count() <= few_logits) {
+    if (must_agree || logits.element_count() <= few_logits) {
         RoutingKernels::of(stream.device()).compute({x, router.weight, router.bias, logits}, stream);
         return;
     }
+    // An f32 router is not rounded to the working type.
     policy.allow_tf32 = false;
-    PreparedGemm({.a = Operand(x),
+    Tensor widened;
+    if (router.weight.dtype() != x.dtype()) {
+        widened = Tensor(x.shape(), DType::f32, stream);
+        copy(x, widened, stream);
+    }
+    PreparedGemm({.a = Operand(widened ? widened : x),
                   .b = Operand(router.weight.transposed()),
                   .d = Output{logits, LinearEpilogue{.bias = router.bias}},
                   .policy = policy},

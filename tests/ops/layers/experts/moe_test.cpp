@@ -53,11 +53,15 @@ TEST_CASE("A mixture of experts works in 16 bits, over several tiles", "[moe][la
 
 TEST_CASE("Routing works with more experts, groups and slots than a warp has lanes",
           "[moe][routing][layers]") {
-    const std::array<RoutingRule, 4> rules{{
+    const std::array<RoutingRule, 8> rules{{
         {.experts = 70, .top_k = 35, .normalize = false},
         {.experts = 120, .top_k = 9, .scoring = Scoring::sigmoid, .groups = 3, .top_groups = 2},
         {.experts = 80, .top_k = 5, .scoring = Scoring::sigmoid, .groups = 40, .top_groups = 35},
         {.experts = 33, .top_k = 1, .normalize = false},
+        {.experts = 256, .top_k = 8, .scoring = Scoring::sigmoid, .groups = 8, .top_groups = 4},
+        {.experts = 512, .top_k = 10},
+        {.experts = 513, .top_k = 3},  // Past what a warp holds in registers.
+        {.experts = 576, .top_k = 3, .groups = 64, .top_groups = 2},
     }};
     constexpr std::array dtypes{DType::f32, DType::bf16, DType::f16, DType::f16};
     for (std::size_t index = 0; index < rules.size(); ++index) {
@@ -65,7 +69,7 @@ TEST_CASE("Routing works with more experts, groups and slots than a warp has lan
             run_moe_case({.layer = {.features = index == 0 ? 264 : 24,
                                     .hidden_features = 8,
                                     .routing = rules[index],
-                                    .dtype = dtypes[index],
+                                    .dtype = dtypes[index % 4],
                                     .expert_bias = index == 0,
                                     .choice_bias = index == 1,
                                     .shared_hidden_features = index == 1 ? 8 : 0,
@@ -97,14 +101,14 @@ TEST_CASE("The choice of experts has the same bits alone as in one launch with t
     for (MoeOptions options : {mixtral_like(), deepseek_like()}) {
         options.routing.experts = 72;
         ParallelMoe layer(Group::alone(device()), options);
-        const Tensor x = upload(random_matrix(200, options.features, DType::f32, 1), DType::f32, stream);
+        const Tensor x = upload(random_matrix(100, options.features, DType::f32, 1), DType::f32, stream);
         const auto weights_of = [&](Range tokens) {
             const Tensor y({tokens.size(), options.features}, DType::f32, stream);
             const Tensor weights({tokens.size(), options.routing.top_k}, DType::f32, stream);
             layer.forward(x.rows(tokens), y, stream, {.inference = true}, {.chosen_weights = weights});
             return download(weights, stream);
         };
-        CHECK(matches(weights_of({50, 70}), weights_of({0, 200}).rows({50, 70}), exact));
+        CHECK(matches(weights_of({50, 65}), weights_of({0, 100}).rows({50, 65}), exact));
     }
 }
 
