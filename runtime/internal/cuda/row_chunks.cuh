@@ -66,10 +66,12 @@ __device__ __forceinline__ int chunk_lane() {
     return static_cast<int>(threadIdx.x % chunk_packets);
 }
 
-__device__ __forceinline__ float sum_over_lanes(float value) {
+/// Over each run of `lanes`, a power of two.
+__device__ __forceinline__ float sum_over_lanes(float value, int lanes = chunk_packets) {
 #pragma unroll
     for (int distance = 1; distance < chunk_packets; distance *= 2) {
-        value = __fadd_rn(value, __shfl_xor_sync(0xffffffffU, value, distance));
+        const float other = __shfl_xor_sync(0xffffffffU, value, distance);
+        value = distance < lanes ? __fadd_rn(value, other) : value;
     }
     return value;
 }

@@ -6,6 +6,7 @@
 #include "cuda/launch.cuh"
 #include "kernels/column_sums/kernels.hpp"
 #include "kernels/norm/kernels.hpp"
+#include "kernels/norm/narrow_team.cuh"
 #include "kernels/norm/row_norm.cuh"
 
 namespace weft::detail {
@@ -15,13 +16,19 @@ namespace {
 constexpr std::int64_t assumed_sms = 132;
 constexpr int fewest_block_warps = 4;
 
-/// Two blocks' worth of registers keep enough loads in flight. Wider values do so with one.
+/// Two blocks' worth of registers keep enough loads in flight. Wider values do so with one, and narrow rows
+/// take three.
 template <class T>
-__global__ void __launch_bounds__(most_row_threads, is_half<T> ? 2 : 1)
+constexpr int forward_blocks = is_half<T> ? 2 : 1;
+template <class T>
+constexpr int forward_blocks<Narrow<T>> = forward_blocks<T> + 1;
+
+template <class T>
+__global__ void __launch_bounds__(most_row_threads, forward_blocks<T>)
     norm_forward_kernel(const __grid_constant__ NormTerms terms, const __grid_constant__ NormedSum job,
-                        int warps) {
+                        TeamSize size) {
     __shared__ RowSumSlots slots;
-    RowTeam<T> team(job.columns, warps, slots);
+    RowTeam<T> team(job.columns, size, slots);
     await_previous_kernel();
     run_normed_sum(team, terms, job);
 }
@@ -107,12 +114,12 @@ __device__ __forceinline__ void backward_row(RowTeam<T>& team, const NormBackwar
 
 /// A thread keeps to the same columns, so the running sums need no barrier.
 template <class T>
-__global__ void __launch_bounds__(most_row_threads)
+__global__ void __launch_bounds__(most_row_threads, RowTeam<T>::holds_rows&& RowTeam<T>::held == 1 ? 2 : 1)
     norm_backward_kernel(const __grid_constant__ NormBackward job, const __grid_constant__ TeamSums sums,
-                         int warps) {
+                         TeamSize size) {
     __shared__ RowSumSlots slots;
     extern __shared__ float4 shared_sums[];
-    RowTeam<T> team(job.columns, warps, slots);
+    RowTeam<T> team(job.columns, size, slots);
     float* const result = sums.data + (team.first_row() + team.place_in_block()) * sums.per_team();
     float* const running =
         sums.in_shared ? reinterpret_cast<float*>(shared_sums) + team.place_in_block() * sums.per_team()
@@ -132,12 +139,29 @@ __global__ void __launch_bounds__(most_row_threads)
     }
 }
 
-int teams_per_block(int warps) {
-    return std::max(fewest_block_warps / warps, 1);
+bool is_narrow(std::int64_t columns) {
+    return columns <= chunk_columns;
 }
 
-dim3 block_of(int warps) {
-    return {static_cast<unsigned>(teams_per_block(warps) * warps * chunk_packets)};
+/// How blocks share out rows. It follows from the shape and the type alone.
+struct Teams {
+    Teams(std::int64_t columns, DType dtype, std::int64_t rows_per_sm = most_row_warps)
+        : size(is_narrow(columns) ? narrow_team_threads(columns)
+                                  : row_warps(columns, dtype, rows_per_sm) * chunk_packets),
+          per_block(std::max(fewest_block_warps * chunk_packets / size.threads, 1)) {}
+
+    dim3 block() const { return {static_cast<unsigned>(per_block * size.threads)}; }
+
+    TeamSize size;
+    int per_block;
+};
+
+/// As visit_row_type, but with Narrow<T> for such rows.
+template <class Visitor>
+auto visit_team_type(DType dtype, DType working, std::int64_t columns, bool aligned, const Visitor& visitor) {
+    return visit_row_type(dtype, working, columns, aligned, [&](auto type) {
+        return is_narrow(columns) ? visitor(Narrow<decltype(type)>{}) : visitor(type);
+    });
 }
 
 /// What the backward kernel may take for its running sums.
@@ -155,12 +179,14 @@ public:
         for (int term = 0; term < terms.count; ++term) {
             aligned = aligned && terms[term].aligned_rows;
         }
-        auto* kernel = visit_row_type(dtype, job.norm.normed.dtype, job.columns, aligned,
-                                      [](auto type) { return &norm_forward_kernel<decltype(type)>; });
-        const int warps = row_warps(job.columns, dtype, ceil_div(job.rows, assumed_sms));
-        const auto blocks = std::min<std::int64_t>(ceil_div(job.rows, teams_per_block(warps)), 1 << 24);
-        check_cuda(launch_early(dim3(static_cast<unsigned>(blocks)), block_of(warps), cuda_handle(stream),
-                                kernel, terms, job, warps),
+        auto* kernel = visit_team_type(dtype, job.norm.normed.dtype, job.columns, aligned,
+                                       [](auto type) { return &norm_forward_kernel<decltype(type)>; });
+        const Teams teams(job.columns, dtype, ceil_div(job.rows, assumed_sms));
+        // A block of narrow rows is over too soon to be worth starting for each.
+        const std::int64_t most_blocks = is_narrow(job.columns) ? 48 * assumed_sms : 1 << 24;
+        const std::int64_t blocks = std::min(ceil_div(job.rows, teams.per_block), most_blocks);
+        check_cuda(launch_early(dim3(static_cast<unsigned>(blocks)), teams.block(), cuda_handle(stream),
+                                kernel, terms, job, teams.size),
                    "the norm", stream.device());
     }
 
@@ -168,25 +194,26 @@ public:
         const CurrentGpu current(stream.device());
         const bool aligned =
             are_aligned({job.x, job.d_normed, job.residual_gradient, job.d_sum, job.d_x, job.norm.weight});
-        auto* kernel = visit_row_type(job.x.dtype, job.d_normed.dtype, job.columns, aligned,
-                                      [](auto type) { return &norm_backward_kernel<decltype(type)>; });
+        auto* kernel = visit_team_type(job.x.dtype, job.d_normed.dtype, job.columns, aligned,
+                                       [](auto type) { return &norm_backward_kernel<decltype(type)>; });
         // One wave of teams, with rows shared out evenly.
-        const int warps = row_warps(job.columns, job.x.dtype);
-        const std::int64_t rows_per_team = ceil_div(job.rows, assumed_sms * most_row_warps / warps);
-        const int teams = teams_per_block(warps);
-        const std::int64_t blocks = ceil_div(job.rows, rows_per_team * teams);
+        const Teams teams(job.columns, job.x.dtype);
+        const std::int64_t threads_per_sm = (is_narrow(job.columns) ? 2 : 1) * most_row_threads;
+        const std::int64_t rows_per_team =
+            ceil_div(job.rows, assumed_sms * threads_per_sm / teams.size.threads);
+        const std::int64_t blocks = ceil_div(job.rows, rows_per_team * teams.per_block);
 
         TeamSums sums{.data = nullptr,
                       .stride = ceil_div(job.columns, packet_size) * packet_size,
                       .count = static_cast<int>(gradients.size(0)),
                       .in_shared = false};
-        const Tensor partials({blocks * teams, sums.per_team()}, DType::f32, stream);
-        const std::int64_t bytes = teams * sums.per_team() * size_of(DType::f32);
+        const Tensor partials({blocks * teams.per_block, sums.per_team()}, DType::f32, stream);
+        const std::int64_t bytes = teams.per_block * sums.per_team() * size_of(DType::f32);
         sums.data = static_cast<float*>(partials.data());
         sums.in_shared = bytes <= most_shared_bytes(stream.device());
-        check_cuda(launch_early_sharing(dim3(static_cast<unsigned>(blocks)), block_of(warps),
+        check_cuda(launch_early_sharing(dim3(static_cast<unsigned>(blocks)), teams.block(),
                                         static_cast<std::size_t>(sums.in_shared ? bytes : 0),
-                                        cuda_handle(stream), kernel, job, sums, warps),
+                                        cuda_handle(stream), kernel, job, sums, teams.size),
                    "the norm's backward", stream.device());
         // Without padding between them, both gradients are one sum.
         const std::int64_t together = sums.stride == job.columns ? sums.count : 1;
@@ -215,6 +242,7 @@ std::shared_ptr<NormKernels> NormKernels::for_cuda(const Device& device) {
     const CurrentGpu current(device);
     const OutsideCapture outside;
     load_for<BFloat16, Float16, float, Mixed, Streamed>(device);
+    load_for<Narrow<BFloat16>, Narrow<Float16>, Narrow<float>, Narrow<Mixed>, Narrow<Streamed>>(device);
     ColumnSumKernels::of(device);
     return std::make_shared<CudaNormKernels>();
 }

@@ -47,7 +47,20 @@ struct RowSumSlots {
     float sums[2][most_row_warps / 2][most_sums][chunk_packets];
 };
 
-/// One thread of a team. A block has whole teams of `warps` warps, a power of two.
+/// A power of two. A kernel that worked out the warps itself would spend a register on them.
+struct TeamSize {
+    explicit TeamSize(int thread_count) : threads(thread_count), warps(thread_count / chunk_packets) {}
+
+    int threads;
+    int warps;
+};
+
+/// How many whole teams of that size, a power of two, the threads make.
+inline __device__ int in_teams(unsigned threads, int team_threads) {
+    return static_cast<int>(threads) >> (__ffs(team_threads) - 1);
+}
+
+/// One thread of a team. A block has whole teams.
 template <class T>
 class RowTeam {
 public:
@@ -55,13 +68,13 @@ public:
     /// Packets per thread.
     static constexpr int held = holds_rows ? held_bytes / packet_size / sizeof(T) : 0;
 
-    __device__ RowTeam(std::int64_t columns, int warps, RowSumSlots& slots)
+    __device__ RowTeam(std::int64_t columns, TeamSize size, RowSumSlots& slots)
         : slots_(slots),
           columns_(static_cast<Column>(columns)),
-          warps_(warps),
-          team_(in_teams(threadIdx.x, warps)),
-          teams_(in_teams(blockDim.x, warps)),
-          warp_(static_cast<int>(threadIdx.x / chunk_packets) & (warps - 1)),
+          warps_(size.warps),
+          team_(in_teams(threadIdx.x, size.threads)),
+          teams_(in_teams(blockDim.x, size.threads)),
+          warp_(static_cast<int>(threadIdx.x / chunk_packets) & (warps_ - 1)),
           width_(columns_) {}
 
     __device__ int place_in_block() const { return team_; }
@@ -115,10 +128,6 @@ public:
 
 private:
     using Column = std::conditional_t<holds_rows, int, std::int64_t>;
-
-    static __device__ int in_teams(unsigned threads, int warps) {
-        return static_cast<int>(threads / chunk_packets) >> (__ffs(warps) - 1);
-    }
 
     __device__ __forceinline__ PacketPosition position(Column column) const {
         return holds_rows ? PacketPosition{row_, column, packet_size}
@@ -204,17 +213,18 @@ private:
     std::array<typename Access::Raw, RowTeam<T>::held> packets_{};
 };
 
-template <>
-class TeamRow<Streamed> {
+template <class T>
+    requires(!RowTeam<T>::holds_rows)
+class TeamRow<T> {
 public:
-    __device__ TeamRow(const RowTeam<Streamed>& /*team*/, const MatrixRef& matrix) : matrix_(matrix) {}
+    __device__ TeamRow(const RowTeam<T>& /*team*/, const MatrixRef& matrix) : matrix_(matrix) {}
 
     __device__ __forceinline__ Packet get(int /*k*/, PacketPosition at) const {
         return load_packet(matrix_, at);
     }
 
     template <class Values>
-    __device__ __forceinline__ void replace(const RowTeam<Streamed>& team, const Values& values,
+    __device__ __forceinline__ void replace(const RowTeam<T>& team, const Values& values,
                                             const MatrixRef& copy, const MatrixRef& scratch) {
         const MatrixRef home = copy ? copy : scratch;
         team.for_each_packet([&](int k, PacketPosition at) { store_packet(home, at, values(k, at)); });

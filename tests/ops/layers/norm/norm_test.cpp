@@ -33,7 +33,8 @@ NormCase varied(NormCase norm_case, int turn) {
 TEST_CASE("a norm of any width matches fp64", "[norm]") {
     // Around a packet, a chunk, and what a warp and a whole block hold in registers.
     int turn = 0;
-    for (const std::int64_t columns : {1, 7, 8, 264, 1024, 1032, 2051, 5120, 8192, 16384, 16392}) {
+    for (const std::int64_t columns :
+         {1, 7, 8, 128, 251, 256, 264, 1024, 1032, 2051, 5120, 8192, 16384, 16392}) {
         for (int repeat = 0; repeat < 3; ++repeat, ++turn) {
             check_norm(varied({.rows = 5, .columns = columns, .residual = turn % 8 < 6}, turn));
         }
@@ -41,9 +42,10 @@ TEST_CASE("a norm of any width matches fp64", "[norm]") {
 }
 
 TEST_CASE("a norm takes any number of rows", "[norm]") {
-    // The last two give backward's teams several rows, and forward's their fewest warps.
+    // The last four give backward's teams several rows, and forward's their fewest warps.
     int turn = 0;
-    for (const auto& [rows, columns] : {std::pair{0, 72}, {1, 72}, {2, 72}, {4301, 24}, {1061, 1032}}) {
+    for (const auto& [rows, columns] :
+         {std::pair{0, 72}, {1, 72}, {2, 72}, {4301, 264}, {33801, 24}, {25403, 136}, {1061, 1032}}) {
         for (const bool sequence_parallel : {true, false}) {
             if (rows < 100 || !sequence_parallel) {
                 check_norm(varied({.rows = rows, .columns = columns, .sequence_parallel = sequence_parallel},
