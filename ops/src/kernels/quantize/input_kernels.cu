@@ -22,7 +22,6 @@ struct StoredRows {
 
     __device__ Raw load(const MatrixRef& x, PacketPosition at) const { return Access::load(x, at); }
     __device__ Packet values(const MatrixRef& /*x*/, const Raw& raw) const { return Access::widen(raw); }
-    __device__ void keep(const MatrixRef& /*x*/, PacketPosition /*at*/, const Packet& /*values*/) const {}
 };
 
 /// Rows that an activation makes.
@@ -45,16 +44,9 @@ struct ActivatedRows {
         });
     }
 
-    __device__ void keep(const MatrixRef& x, PacketPosition at, const Packet& values) const {
-        if (writes_x) {
-            Access::store(x, at, values);
-        }
-    }
-
     Activation activation;
     MatrixRef z;
     MatrixRef gate;
-    bool writes_x;
 };
 
 /// The maximum over the thread block.
@@ -110,7 +102,6 @@ __global__ void __launch_bounds__(most_piece_threads)
     for (int i = 0; i < held_packets; ++i) {
         const std::uint32_t shared = input_block(job.scaling) == 0 ? of_token : largest_in_block(largest[i]);
         if (has(i)) {
-            rows.keep(job.x, position(i), values[i]);
             write_quantized(job, position(i), values[i], shared);
         }
     }
@@ -153,10 +144,9 @@ void launch_quantize_input(const InputQuantization& job, Stream& stream) {
 }
 
 void launch_activate_and_quantize(Activation activation, const TensorView& z, const TensorView& gate,
-                                  const InputQuantization& job, bool writes_x, Stream& stream) {
+                                  const InputQuantization& job, Stream& stream) {
     visit_access(job.x.dtype, has_packed_halves(job) && are_packed_halves({z, gate}), [&](auto access) {
-        launch_on_rows(job,
-                       ActivatedRows<decltype(access)>{activation, MatrixRef(z), MatrixRef(gate), writes_x},
+        launch_on_rows(job, ActivatedRows<decltype(access)>{activation, MatrixRef(z), MatrixRef(gate)},
                        stream);
     });
 }
