@@ -10,6 +10,13 @@
 
 namespace weft::detail {
 
+/// The scales of FP8 operands. Only cuBLASLt has more than the first, in the layouts that LtScales makes.
+enum class ScaleMode : std::uint8_t {
+    scalars,  ///< One for a, and one for b.
+    vectors,  ///< One for each row of a, and for each column of b.
+    blocks,   ///< One for each 1 x 128 block of a, and for each 128 x 128 block of b.
+};
+
 /// The arguments of one call of the BLAS: d = a b + addend + bias. No size is 0, a and b have a BlasLayout,
 /// and d and the addend are row-major. The addend and the bias are optional and have the type of d; the
 /// addend may be d. Scales are aligned to 16 bytes.
@@ -21,6 +28,7 @@ struct BlasCall {
     TensorView bias{};
     GemmPolicy policy{};
     bool tunes = false;  ///< As GemmProblem::tunes_blas.
+    ScaleMode scale_mode = ScaleMode::scalars;
 };
 
 /// How BLAS sees a matrix: one axis is dense, and the other steps by at least that axis's size.

@@ -14,19 +14,6 @@
 
 namespace weft::detail {
 
-namespace {
-
-GemmProblem rows_of(GemmProblem problem, Range rows) {
-    for_each_view(problem, [&](ViewRole role, TileIndex, TensorView& view) {
-        if (has_m_rows(role.extent)) {
-            view = view.rows(rows.empty() ? Range{} : rows);
-        }
-    });
-    return problem;
-}
-
-}  // namespace
-
 void PreparedGemm::Launch::choose_plan(Stream& stream) {
     problem.simplify();
     plan = GemmEngine::of(stream.device()).plan(problem, stream);

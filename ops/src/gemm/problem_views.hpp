@@ -89,4 +89,14 @@ void for_each_view(Problem& problem, const Visit& visit) {
     }
 }
 
+/// The part of a problem with one grid row that makes these rows of d.
+inline GemmProblem rows_of(GemmProblem problem, Range rows) {
+    for_each_view(problem, [&](ViewRole role, TileIndex, TensorView& view) {
+        if (has_m_rows(role.extent)) {
+            view = view.rows(rows.empty() ? Range{} : rows);
+        }
+    });
+    return problem;
+}
+
 }  // namespace weft::detail

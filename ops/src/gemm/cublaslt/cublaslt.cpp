@@ -20,6 +20,7 @@ PlanKey key_of(const BlasCall& matmul, const LtActivation& activation, PlanKey::
     policy.path = {};  // All paths share what has been learnt about a call.
     key.add(policy);
     key.add(activation.epilogue);
+    key.add(matmul.scale_mode);
     key.add(adds_in_place(matmul));
     for (const TensorView* view :
          {&matmul.a.values, &matmul.b.values, &matmul.d, &matmul.addend, &matmul.bias, &matmul.a.scale,

@@ -116,6 +116,15 @@ LtCall::LtCall(cublasLtHandle_t handle, const BlasCall& matmul, const LtActivati
         // Fast accumulation never moves the tensor cores' short sums into fp32, so its error grows with k.
         set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{0});
     }
+#if CUBLAS_VERSION >= 120900
+    if (matmul.scale_mode == ScaleMode::vectors) {
+        set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+        set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    } else if (matmul.scale_mode == ScaleMode::blocks) {
+        set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+        set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+    }
+#endif
 
     // The epilogues with a bias are those without it plus the bias flag; "default" is a flag of its own.
     std::uint32_t epilogue = activation.epilogue;

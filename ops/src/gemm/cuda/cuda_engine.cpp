@@ -5,6 +5,7 @@
 #include "cuda/cuda_support.hpp"
 #include "gemm/cublaslt/fp8_matmul.hpp"
 #include "gemm/cublaslt/lt_epilogue_plan.hpp"
+#include "gemm/cublaslt/lt_scaled_plan.hpp"
 #include "gemm/cuda/architecture.hpp"
 #include "gemm/engine.hpp"
 #include "kernels/activation/kernels.hpp"
@@ -46,11 +47,17 @@ public:
         if (problem.flagged != nullptr) {
             return plans;
         }
-        if (path == GemmPath::automatic) {
-            plans.insert(own.beats_blas ? plans.end() : plans.begin(), general_plan(problem));
+        const bool takes_lt_features = path == GemmPath::automatic || path == GemmPath::cublaslt_epilogue;
+        const SharedPlan scaled =
+            takes_lt_features && has_fp8_cores_ ? make_lt_scaled_plan(problem, cublaslt_, device) : nullptr;
+        if (scaled || path == GemmPath::automatic) {
+            plans.insert(own.beats_blas ? plans.end() : plans.begin(),
+                         scaled ? scaled : general_plan(problem));
         }
-        if ((path == GemmPath::automatic || path == GemmPath::cublaslt_epilogue) &&
-            has_lt_epilogue(problem)) {
+        if (scaled && path == GemmPath::automatic) {
+            plans.push_back(general_plan(problem));
+        }
+        if (takes_lt_features && has_lt_epilogue(problem)) {
             plans.push_back(lt_epilogue_plan_);
         }
         if (plans.empty()) {

@@ -12,6 +12,13 @@ std::int64_t padded_bytes(std::int64_t bytes) {
     return ceil_div<std::int64_t>(bytes, 16) * 16;
 }
 
+/// Long rows start on cache lines, which the TMA reads faster.
+std::int64_t row_bytes(const InputQuantization& job) {
+    constexpr std::int64_t line = 128;
+    const std::int64_t bytes = padded_bytes(job.features) + padded_bytes(job.blocks * size_of(DType::f32));
+    return bytes < 8 * line ? bytes : ceil_div(bytes, line) * line;
+}
+
 InputScaling shared_scaling(std::span<const LinearTensors> linears) {
     const InputScaling scaling = linears.front().format.input;
     const bool all_ask = std::ranges::all_of(linears, [&](const LinearTensors& linear) {
@@ -37,13 +44,12 @@ WorkingInput::WorkingInput(const TensorView& x, std::span<const LinearTensors> l
             .features = x.size(1),
             .blocks = input_block(scaling) == 0 ? 1 : ceil_div(x.size(1), input_block(scaling)),
             .x = MatrixRef(x)};
-    packed_ =
-        Tensor({job_.tokens, padded_bytes(job_.features) + padded_bytes(job_.blocks * size_of(DType::f32))},
-               DType::u8, stream);
+    packed_ = Tensor({job_.tokens, row_bytes(job_)}, DType::u8, stream);
     const Operand own = operand(packed_);
     job_.values = MatrixRef(own.values);
     job_.scales = MatrixRef(own.scale);
     if (scaling == InputScaling::fixed) {
+        fixed_scale_ = linears.front().input_scale;
         std::ranges::transform(linears, job_.fixed_scales.begin(), [](const LinearTensors& linear) {
             return static_cast<const float*>(linear.input_scale.data());
         });
@@ -58,10 +64,21 @@ Operand WorkingInput::operand(const TensorView& rows) const {
         return TensorView(rows.columns({first_byte, rows.size(1)}).data(), dtype, {rows.size(0), columns},
                           {rows.size(1) / size_of(dtype), 1}, rows.location());
     };
-    const WeightFormat format{.type = WeightType::fp8, .block_out = 1, .block_in = input_block(job_.scaling)};
+    const WeightFormat format{.type = WeightType::fp8,
+                              .block_out = 1,
+                              .block_in = input_block(job_.scaling),
+                              .input = job_.scaling};
     return {part(0, DType::e4m3, job_.features),
             part(padded_bytes(job_.features), DType::f32, job_.blocks),
             {.format = format, .working_type = x_.dtype()}};
+}
+
+std::optional<QuantizedOutput> WorkingInput::as_output() const {
+    if (!packed_) {
+        return std::nullopt;
+    }
+    const Operand own = operand(packed_);
+    return QuantizedOutput{job_.scaling, own.values, own.scale, fixed_scale_};
 }
 
 void WorkingInput::quantize(Stream& stream) const {

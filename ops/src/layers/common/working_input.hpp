@@ -1,10 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include <weft/parameter.hpp>
 
-#include "gemm/operand.hpp"
+#include "gemm/problem.hpp"
 #include "kernels/quantize/input_rows.hpp"
 
 namespace weft::detail {
@@ -28,11 +29,14 @@ public:
 
     /// Queues the quantisation, if there is one. It comes before any use of rows().
     void quantize(Stream& stream) const;
+    /// For the GEMM that writes x to do that instead. There is one weight.
+    std::optional<QuantizedOutput> as_output() const;
 
 private:
     TensorView x_;
     Tensor packed_;
     InputQuantization job_;
+    TensorView fixed_scale_;  // The first weight's.
 };
 
 }  // namespace weft::detail

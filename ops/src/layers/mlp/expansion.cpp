@@ -9,10 +9,12 @@ namespace weft::detail {
 
 Expansion::Expansion(const Operand& x, Pipeline& gather, const MlpTensors& tensors,
                      const WorkingWeights& weights, const PreActivations& kept, const TensorView& output,
-                     const GemmPolicy& policy, Stream& stream)
+                     const GemmPolicy& policy, Stream& stream, const WorkingInput* next)
     : gather_(gather) {
     if (!tensors.up.lora_a && !tensors.gate.lora_a) {
-        gemm_.emplace(expansion_problem(x, tensors, weights, kept, output, policy), stream, &gather);
+        GemmProblem problem = expansion_problem(x, tensors, weights, kept, output, policy);
+        problem.quantized_output = next != nullptr ? next->as_output() : std::nullopt;
+        gemm_.emplace(problem, stream, &gather);
         return;
     }
     const Expansions expansions = expansions_of(tensors);
@@ -23,12 +25,12 @@ Expansion::Expansion(const Operand& x, Pipeline& gather, const MlpTensors& tenso
     const std::vector<TensorView> sums{inputs.z, inputs.g};
     gemm_.emplace(column_forward_problems(x, expansions, weights, sums, {.policy = policy}).split, stream,
                   &gather);
-    adapted_ =
-        std::make_unique<Adapted>(Adapted{tensors.activation,
-                                          std::move(unkept),
-                                          inputs,
-                                          output,
-                                          {Pass::forward, expansions, {&x.values, 1}, policy, stream}});
+    adapted_ = std::make_unique<Adapted>(Adapted{tensors.activation,
+                                                 std::move(unkept),
+                                                 inputs,
+                                                 output,
+                                                 {Pass::forward, expansions, {&x.values, 1}, policy, stream},
+                                                 next});
     adapted_->adapters.add_into(sums, stream);
 }
 
@@ -38,6 +40,9 @@ void Expansion::run(Stream& stream) {
         gather_.finish(stream);
         adapted_->adapters.run(stream);
         activate(adapted_->activation, adapted_->inputs.z, adapted_->inputs.g, adapted_->output, stream);
+        if (adapted_->next != nullptr) {
+            adapted_->next->quantize(stream);
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layers/common/working_input.hpp"
 #include "layers/lora/adapters.hpp"
 #include "layers/mlp/mlp_parts.hpp"
 
@@ -9,9 +10,11 @@ namespace weft::detail {
 /// adapters must add their share before the activation.
 class Expansion {
 public:
-    /// x stands for the buffer of `gather`, which must outlive this. `kept` may be absent.
+    /// x stands for the buffer of `gather`, which must outlive this. `kept` may be absent. `next` is the
+    /// output as the second GEMM takes it. If that is quantised, run() makes it, and need not write `output`.
     Expansion(const Operand& x, Pipeline& gather, const MlpTensors& tensors, const WorkingWeights& weights,
-              const PreActivations& kept, const TensorView& output, const GemmPolicy& policy, Stream& stream);
+              const PreActivations& kept, const TensorView& output, const GemmPolicy& policy, Stream& stream,
+              const WorkingInput* next = nullptr);
 
     void run(Stream& stream);
 
@@ -23,6 +26,7 @@ private:
         PreActivations inputs;
         TensorView output;
         AdapterProducts adapters;
+        const WorkingInput* next;
     };
 
     Pipeline& gather_;

@@ -44,7 +44,8 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
     const WorkingWeights expanding(expansions, x.dtype(), stream);
     const WorkingWeights contracting({&tensors.down, 1}, x.dtype(), stream);
     Expansion expansion(input.operand(gather->buffer()), *gather, tensors, expanding,
-                        {tensors.activation, hidden.pre_activations}, hidden.output, options.policy, stream);
+                        {tensors.activation, hidden.pre_activations}, hidden.output, options.policy, stream,
+                        &activated);
     AdapterProducts down_adapter(Pass::forward, {&tensors.down, 1}, {&activated.rows(), 1}, options.policy,
                                  stream);
     ReducingGemm output(tokens,
@@ -58,7 +59,6 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
     contracting.cast(stream);
     expansion.run(stream);
     gather->finish(stream);
-    activated.quantize(stream);
     down_adapter.run(stream);
     output.run(stream);
     output.finish(stream);
