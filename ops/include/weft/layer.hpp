@@ -15,6 +15,7 @@
 
 #include <weft/parameter.hpp>
 #include <weft/pipeline.hpp>
+#include <weft/quantized_input.hpp>
 
 namespace weft {
 
@@ -47,6 +48,7 @@ struct FusedNorm {
     NormTensors tensors{};                ///< The norm's parameters.
     TensorView normed{};                  ///< Output, shaped like y.
     detail::LayerState* owner = nullptr;  ///< Set by Norm::into.
+    QuantizedInput* quantized = nullptr;  ///< Optional output: `normed` for the next layer, in FP8.
 };
 
 /// The options of one forward. Apart from their tensors, they must be equal on all ranks.
@@ -78,6 +80,8 @@ struct ForwardOptions {
     PartialSums partial_sums = PartialSums::same;
     /// Leaves the inputs of FP8 weights in the working type, whatever their format says.
     bool weight_only = false;
+    /// x in FP8, as a norm has written it. An MLP or a column-parallel layer then does not quantise x again.
+    const QuantizedInput* quantized_x = nullptr;
 };
 
 /// Backward splits the tokens as its forward did.

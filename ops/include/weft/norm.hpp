@@ -48,6 +48,7 @@ struct NormForwardOptions {
     std::optional<Partition> token_partition{};  ///< As in ForwardOptions.
     /// Only for a reduction. With f32, `partial_sum` may be f32, and the working type is that of `normed`.
     PartialSums partial_sums = PartialSums::same;
+    QuantizedInput* quantized = nullptr;  ///< Optional output: `normed` for the next layer, in FP8.
 };
 
 /// RMSNorm or LayerNorm. Its parameters, "weight" and "bias", are whole on every rank. Backward leaves all
@@ -71,6 +72,8 @@ public:
     /// For ForwardOptions::norm: this norm of that layer's y, into `normed`. For inference, `normed` may be
     /// the same view as an MLP's x. Valid until this norm is bound anew or destroyed.
     FusedNorm into(const TensorView& normed);
+    /// The same, and also into `quantized`, which was made for `normed`.
+    FusedNorm into(const TensorView& normed, QuantizedInput& quantized);
 
     /// For the Saved of any of the three. d_sum = the gradient through the norm + residual_gradient, and is
     /// that of x and of the residual alike. It may be the same view as d_normed, or absent if it is not

@@ -213,6 +213,7 @@ private:
         }
         memory_->small_all_reduce(buffer(), addends.bias.broadcast_to(job().y.shape()), addends.residual,
                                   job().y, stream, job().norm.ref());
+        quantize_normed(job().norm, stream);
     }
 
     void collect(Stream& /*stream*/) override {}

@@ -9,6 +9,8 @@
 
 namespace weft::detail {
 
+struct InputQuantization;
+
 /// The terms of a NormedSum: at least one.
 struct NormTerms {
     static constexpr int most = 16;
@@ -41,6 +43,12 @@ public:
     static std::shared_ptr<NormKernels> for_cuda(const Device& device);
 
     virtual void forward(const NormTerms& terms, const NormedSum& job, Stream& stream) const = 0;
+    /// The same, and the quantisation of its output. Returns false, having queued nothing, if that takes two
+    /// kernels.
+    virtual bool forward_and_quantize(const NormTerms& /*terms*/, const NormedSum& /*job*/,
+                                      const InputQuantization& /*quantized*/, Stream& /*stream*/) const {
+        return false;
+    }
     /// `gradients` is contiguous f32 [0, 1 or 2, columns], and gets that of the weight, then that of the
     /// bias.
     virtual void backward(const NormBackward& job, const TensorView& gradients, Stream& stream) const = 0;

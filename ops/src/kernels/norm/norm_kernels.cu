@@ -7,6 +7,7 @@
 #include "kernels/column_sums/kernels.hpp"
 #include "kernels/norm/kernels.hpp"
 #include "kernels/norm/narrow_team.cuh"
+#include "kernels/norm/quantized_rows.cuh"
 #include "kernels/norm/row_norm.cuh"
 
 namespace weft::detail {
@@ -31,6 +32,16 @@ __global__ void __launch_bounds__(most_row_threads, forward_blocks<T>)
     RowTeam<T> team(job.columns, size, slots);
     await_previous_kernel();
     run_normed_sum(team, terms, job);
+}
+
+template <class T>
+__global__ void __launch_bounds__(most_row_threads, is_half<T> ? 2 : 1)
+    quantizing_norm_kernel(const __grid_constant__ NormTerms terms, const __grid_constant__ NormedSum job,
+                           int warps, const __grid_constant__ InputQuantization quantized) {
+    __shared__ RowSumSlots slots;
+    RowTeam<T> team(job.columns, warps, slots);
+    await_previous_kernel();
+    run_normed_sum(team, terms, job, RowQuantizer<T>(quantized, warps));
 }
 
 /// Each team's sums over its own rows, for the parameters' gradients.
@@ -170,24 +181,47 @@ int most_shared_bytes(const Device& device) {
            static_cast<int>(sizeof(RowSumSlots));
 }
 
+/// Calls `visitor(T{})` with the type that forward's teams hold.
+template <class Visitor>
+auto visit_forward_type(const NormTerms& terms, const NormedSum& job, const Visitor& visitor) {
+    bool aligned = is_aligned(job);
+    for (int term = 0; term < terms.count; ++term) {
+        aligned = aligned && terms[term].aligned_rows;
+    }
+    return visit_team_type(job.sum_type(terms[0]), job.norm.normed.dtype, job.columns, aligned, visitor);
+}
+
+template <class Kernel, class... More>
+void launch_forward(Kernel* kernel, const NormTerms& terms, const NormedSum& job, Stream& stream,
+                    const More&... more) {
+    const CurrentGpu current(stream.device());
+    const Teams teams(job.columns, job.sum_type(terms[0]), ceil_div(job.rows, assumed_sms));
+    // A block of narrow rows is over too soon to be worth starting for each.
+    const std::int64_t most_blocks = is_narrow(job.columns) ? 48 * assumed_sms : 1 << 24;
+    const std::int64_t blocks = std::min(ceil_div(job.rows, teams.per_block), most_blocks);
+    check_cuda(launch_early(dim3(static_cast<unsigned>(blocks)), teams.block(), cuda_handle(stream), kernel,
+                            terms, job, teams.size, more...),
+               "the norm", stream.device());
+}
+
 class CudaNormKernels final : public NormKernels {
 public:
     void forward(const NormTerms& terms, const NormedSum& job, Stream& stream) const override {
-        const CurrentGpu current(stream.device());
-        const DType dtype = job.sum_type(terms[0]);
-        bool aligned = is_aligned(job);
-        for (int term = 0; term < terms.count; ++term) {
-            aligned = aligned && terms[term].aligned_rows;
-        }
-        auto* kernel = visit_team_type(dtype, job.norm.normed.dtype, job.columns, aligned,
-                                       [](auto type) { return &norm_forward_kernel<decltype(type)>; });
-        const Teams teams(job.columns, dtype, ceil_div(job.rows, assumed_sms));
-        // A block of narrow rows is over too soon to be worth starting for each.
-        const std::int64_t most_blocks = is_narrow(job.columns) ? 48 * assumed_sms : 1 << 24;
-        const std::int64_t blocks = std::min(ceil_div(job.rows, teams.per_block), most_blocks);
-        check_cuda(launch_early(dim3(static_cast<unsigned>(blocks)), teams.block(), cuda_handle(stream),
-                                kernel, terms, job, teams.size),
-                   "the norm", stream.device());
+        launch_forward(
+            visit_forward_type(terms, job, [](auto type) { return &norm_forward_kernel<decltype(type)>; }),
+            terms, job, stream);
+    }
+
+    bool forward_and_quantize(const NormTerms& terms, const NormedSum& job,
+                              const InputQuantization& quantized, Stream& stream) const override {
+        return visit_forward_type(terms, job, [&](auto type) {
+            using T = decltype(type);
+            constexpr bool has_kernel = is_half<T> || std::is_same_v<T, Mixed>;
+            if constexpr (has_kernel) {
+                launch_forward(quantizing_norm_kernel<T>, terms, job, stream, quantized);
+            }
+            return has_kernel;
+        });
     }
 
     void backward(const NormBackward& job, const TensorView& gradients, Stream& stream) const override {
@@ -243,6 +277,9 @@ std::shared_ptr<NormKernels> NormKernels::for_cuda(const Device& device) {
     const OutsideCapture outside;
     load_for<BFloat16, Float16, float, Mixed, Streamed>(device);
     load_for<Narrow<BFloat16>, Narrow<Float16>, Narrow<float>, Narrow<Mixed>, Narrow<Streamed>>(device);
+    check_cuda(load_kernels(quantizing_norm_kernel<BFloat16>, quantizing_norm_kernel<Float16>,
+                            quantizing_norm_kernel<Mixed>),
+               "loading kernels", device);
     ColumnSumKernels::of(device);
     return std::make_shared<CudaNormKernels>();
 }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/norm/kernels.hpp"
+#include "kernels/quantize/block_scale_kernels.hpp"
 #include "sum.hpp"
 
 namespace weft::detail {
@@ -31,7 +32,18 @@ void sum_with_addends(std::span<const TensorView> terms, const LinearEpilogue& a
                             .norm = norm.ref(),
                             .rows = norm.normed.size(0),
                             .columns = norm.normed.size(1)};
-        NormKernels::of(stream.device()).forward(matrices, job, stream);
+        const NormKernels& kernels = NormKernels::of(stream.device());
+        if (norm.quantized == nullptr ||
+            !kernels.forward_and_quantize(matrices, job, *norm.quantized, stream)) {
+            kernels.forward(matrices, job, stream);
+            quantize_normed(norm, stream);
+        }
+    }
+}
+
+void quantize_normed(const RowNorm& norm, Stream& stream) {
+    if (norm.quantized != nullptr) {
+        BlockScaleKernels::of(stream.device()).quantize_input(*norm.quantized, stream);
     }
 }
 

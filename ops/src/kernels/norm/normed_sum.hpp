@@ -6,6 +6,7 @@
 
 namespace weft::detail {
 
+struct InputQuantization;
 struct NormRef;
 
 /// A validated norm of the rows of a matrix. False if there is none.
@@ -19,6 +20,7 @@ struct RowNorm {
     float epsilon = 0;
     bool centers = false;
     bool zero_centered = false;
+    const InputQuantization* quantized = nullptr;  ///< Optional: of `normed`.
 };
 
 /// y = the terms in order, then the bias, then the residual, in fp32 and rounded once. If there is a norm,
@@ -27,6 +29,9 @@ struct RowNorm {
 /// be the same view as any other.
 void sum_with_addends(std::span<const TensorView> terms, const LinearEpilogue& addends, const TensorView& y,
                       const RowNorm& norm, Stream& stream);
+
+/// Runs the norm's quantisation, if it has one, where another kernel than these has written `normed`.
+void quantize_normed(const RowNorm& norm, Stream& stream);
 
 /// Writes the norm of y, if there is one.
 void apply_norm(const TensorView& y, const RowNorm& norm, Stream& stream);

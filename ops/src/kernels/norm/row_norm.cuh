@@ -45,10 +45,17 @@ __device__ __forceinline__ void add_later_terms(Packet& sum, const NormTerms& te
     }
 }
 
+/// Stands for a RowQuantizer where nothing reads the output.
+struct NoRowReader {
+    __device__ void take(int /*k*/, const Packet& /*normed*/) {}
+    template <class Team>
+    __device__ void finish_row(const Team& /*team*/) {}
+};
+
 /// This block's share of the job.
-template <class T>
-__device__ __forceinline__ void run_normed_sum(RowTeam<T>& team, const NormTerms& terms,
-                                               const NormedSum& job) {
+template <class T, class Reader = NoRowReader>
+__device__ __forceinline__ void run_normed_sum(RowTeam<T>& team, const NormTerms& terms, const NormedSum& job,
+                                               Reader reader = {}) {
     using Access = RowAccess<T>;
     const NormRef& norm = job.norm;
     team.for_each_row(job.rows, [&] {
@@ -79,8 +86,11 @@ __device__ __forceinline__ void run_normed_sum(RowTeam<T>& team, const NormTerms
         team.for_each_packet([&](int k, PacketPosition at) {
             const Packet weights = Access::read_vector(norm.weight, at);
             const Packet biases = norm.bias ? Access::read_vector(norm.bias, at) : Packet{};
-            Access::store(norm.normed, at, normed_packet(norm, statistics, x.get(k, at), weights, biases));
+            const Packet normed = normed_packet(norm, statistics, x.get(k, at), weights, biases);
+            Access::store(norm.normed, at, normed);
+            reader.take(k, normed);
         });
+        reader.finish_row(team);
     });
 }
 

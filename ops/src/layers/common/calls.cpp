@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "gemm/validate.hpp"
+#include "layers/common/working_input.hpp"
 
 namespace weft {
 
@@ -94,17 +95,19 @@ void check_output(Operands& operands, const TensorView& y, const Shape& shape,
     }
 }
 
-RowNorm row_norm(const NormTensors& tensors, const TensorView& normed) {
+RowNorm row_norm(const NormTensors& tensors, const TensorView& normed, QuantizedInput* quantized) {
     return {tensors.weight,
             tensors.bias,
             normed.as_matrix(),
             tensors.epsilon,
             tensors.kind == NormKind::layer,
-            tensors.zero_centered};
+            tensors.zero_centered,
+            quantized != nullptr ? quantized->state()->leave_to_norm() : nullptr};
 }
 
 RowNorm fused_norm(const ForwardOptions& options) {
-    return options.norm ? row_norm(options.norm->tensors, options.norm->normed) : RowNorm();
+    return options.norm ? row_norm(options.norm->tensors, options.norm->normed, options.norm->quantized)
+                        : RowNorm();
 }
 
 ReducedProduct output_product(const Operand& x, const Operand& weight, const TensorView& bias,

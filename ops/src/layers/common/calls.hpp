@@ -155,7 +155,7 @@ inline TensorView output_bias(const TensorView& bias, const ForwardOptions& opti
     return options.skip_bias_add ? TensorView() : bias;
 }
 
-RowNorm row_norm(const NormTensors& tensors, const TensorView& normed);
+RowNorm row_norm(const NormTensors& tensors, const TensorView& normed, QuantizedInput* quantized = nullptr);
 /// The norm among a layer's options, or none.
 RowNorm fused_norm(const ForwardOptions& options);
 

@@ -137,10 +137,11 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
         Operands operands(check, "x", x, &found);
         operands.input("x", x,
                        found.own_shape(check_projections(operands, Pass::forward, found, tensors, ys)));
+        WorkingInput::check_quantized_x(check, x, tensors, options);
         return found;
     });
 
-    const WorkingInput input(x.as_matrix(), tensors, options.weight_only, stream);
+    const WorkingInput input = WorkingInput::of_call(x.as_matrix(), tensors, options, stream);
     const auto gather = gather_pipeline(tokens, input.rows(), options.overlap, stream);
     const WorkingWeights weights(tensors, x.dtype(), stream);
     const std::vector<TensorView> outputs = as_matrices(ys);

@@ -25,6 +25,7 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
         Operands operands(check, "x", x, &found);
         sizes = check_mlp(operands, Pass::forward, tensors);
         check_replaceable_input(operands, x, found.own_shape(sizes.in), y, options);
+        WorkingInput::check_quantized_x(check, x, expansions_of(tensors), options);
         check_output(operands, y, found.own_shape(sizes.out), options);
         check_fused_norm(operands, group, y, options, stream);
         return found;
@@ -38,7 +39,7 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
             Tensor(pre_activation_shape(tensors.activation, tokens.total(), sizes.hidden), x.dtype(), stream);
     }
     const Expansions expansions = expansions_of(tensors);
-    const WorkingInput input(x.as_matrix(), expansions, options.weight_only, stream);
+    const WorkingInput input = WorkingInput::of_call(x.as_matrix(), expansions, options, stream);
     const WorkingInput activated(hidden.output, {&tensors.down, 1}, options.weight_only, stream);
     const auto gather = gather_pipeline(tokens, input.rows(), options.overlap, stream);
     const WorkingWeights expanding(expansions, x.dtype(), stream);

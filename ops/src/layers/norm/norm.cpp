@@ -72,6 +72,12 @@ FusedNorm Norm::into(const TensorView& normed) {
     return {detail::tensors_of(*this), normed, &state()};
 }
 
+FusedNorm Norm::into(const TensorView& normed, QuantizedInput& quantized) {
+    FusedNorm fused = into(normed);
+    fused.quantized = &quantized;
+    return fused;
+}
+
 void Norm::backward(Saved&& saved, const TensorView& d_normed, const TensorView& d_sum, Stream& stream,
                     const BackwardOptions& options) {
     backward(std::move(saved), d_normed, d_sum, TensorView(), stream, options);

@@ -5,6 +5,7 @@
 #include <weft/trace_scope.hpp>
 
 #include "layers/common/layer_state.hpp"
+#include "layers/common/working_input.hpp"
 #include "layers/norm/calls.hpp"
 
 namespace weft {
@@ -13,10 +14,13 @@ namespace {
 
 /// Validates what forward uses of a norm whose output has this shape.
 void check_norm(Operands& operands, const NormTensors& tensors, const TensorView& normed,
-                const Shape& shape) {
+                const QuantizedInput* quantized, const Shape& shape) {
     check_weight(operands, tensors, shape[-1]);
     operands.parameter("the norm's bias", tensors.bias, {shape[-1]});
     operands.output("normed", normed, shape);
+    if (quantized != nullptr) {
+        WorkingInput::checked(operands.check(), "quantized", *quantized, "normed", normed.as_matrix());
+    }
 }
 
 /// Backward needs no more of the tokens than their group, and whether they are scattered.
@@ -52,7 +56,7 @@ Tokens rows_of_norm(const Check& check, const Group& group, const TensorView& x,
 /// Validates all but the input of either forward. `shape` is that of the outputs.
 void check_forward_tensors(Operands& operands, const NormTensors& tensors, const TensorView& normed,
                            const Shape& shape, const NormForwardOptions& options) {
-    check_norm(operands, tensors, normed, shape);
+    check_norm(operands, tensors, normed, options.quantized, shape);
     if (options.sum) {
         operands.sum("sum", options.sum, shape, /*may_be_f32=*/true);
     }
@@ -120,7 +124,7 @@ void check_fused_norm(Operands& operands, const Group& group, const TensorView& 
         const auto [working, name] = working_output(y, options);
         owner->join_forward(working, stream, name);
     }
-    check_norm(operands, options.norm->tensors, options.norm->normed, y.shape());
+    check_norm(operands, options.norm->tensors, options.norm->normed, options.norm->quantized, y.shape());
 }
 
 Saved with_fused_norm(Saved saved, const TensorView& y, const ForwardOptions& options) {
@@ -154,7 +158,7 @@ Saved norm_forward(const Group& group, const TensorView& x, const NormTensors& t
                options.residual ? "a residual" : "a norm in place");
 
     sum_with_addends(std::array{x.as_matrix()}, {.residual = options.residual.as_matrix()},
-                     options.sum.as_matrix(), row_norm(tensors, normed), stream);
+                     options.sum.as_matrix(), row_norm(tensors, normed, options.quantized), stream);
     return save_norm(tokens, options.sum ? options.sum : x, options.inference,
                      {.dtype = normed.dtype(),
                       .expects_distinct_rows =
@@ -192,7 +196,7 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& partial_sum,
     reduce_partial(tokens,
                    {.y = (options.sum ? options.sum : normed).as_matrix(),
                     .addends = {.residual = options.residual.as_matrix()},
-                    .norm = row_norm(tensors, normed),
+                    .norm = row_norm(tensors, normed, options.quantized),
                     .partial = partial_sum.as_matrix(),
                     .partial_sums = options.partial_sums},
                    options.overlap, stream);
