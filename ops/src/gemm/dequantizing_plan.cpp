@@ -71,7 +71,8 @@ void for_each_panel(const GemmProblem& problem, bool fills, Stream& stream,
 
     const std::int64_t depth = std::max<std::int64_t>(problem.k(), 1) * (problem.quantized_gate ? 2 : 1);
     const std::int64_t widest =
-        std::max<std::int64_t>(most_dequantized_bytes / size_of(dtype) / depth / panel_unit, 1) * panel_unit;
+        std::max<std::int64_t>(most_dequantized_bytes(problem.m()) / size_of(dtype) / depth / panel_unit, 1) *
+        panel_unit;
     Scratch weights(std::min(widest, problem.n()) * depth, dtype, fills, stream);
     for (std::size_t j = 0; j < problem.d.columns(); ++j) {
         const std::int64_t n = problem.b(0, j).size(1);

@@ -91,7 +91,7 @@ TEST_CASE("weights stay quantised, and pass through a bounded buffer", "[quantiz
     trial.step();
     const std::int64_t workspace = on_gpu() ? std::int64_t{32} << 20 : 0;
     CHECK(device().memory_usage().peak - before - held <
-          detail::most_dequantized_bytes + workspace + (1 << 20));
+          detail::most_dequantized_bytes(large.tokens) + workspace + (1 << 20));
     trial.check();
 }
 
