@@ -45,11 +45,11 @@ public:
     void run(std::size_t j, const TensorView& d, const LinearEpilogue& epilogue,
              const TensorView& old_d = {}) {
         if (!(old_d && epilogue.residual) &&
-            multiply(j, d, old_d ? old_d : epilogue.residual, epilogue.bias)) {
+            multiply(j, weights_[j].values, d, old_d ? old_d : epilogue.residual, epilogue.bias)) {
             return;
         }
         const Tensor product(d.shape(), DType::f32, stream_);
-        if (!multiply(j, product, {}, {})) {
+        if (!multiply(j, weights_[j].values, product, {}, {})) {
             const TuningPause pause(stream_.device());
             dequantizing_plan()->run(
                 {.a = problem_.a, .b = weights_[j], .d = Output{product}, .policy = problem_.policy},
@@ -60,11 +60,23 @@ public:
                      d, stream_);
     }
 
+    /// The products with the first two weights, as one GEMM, which fills a GPU with fewer rows. Returns
+    /// false, having written neither, unless the weights, the products and the biases all lie side by side.
+    bool run_pair(TensorView first, const TensorView& second, TensorView bias,
+                  const TensorView& second_bias) {
+        TensorView both = weights_[0].values;
+        return ends_on_block(mode_, both.size(0)) && join_views(both, weights_[1].values, 0) &&
+               join_views(first, second, 1) && join_views(bias, second_bias, 0) &&
+               multiply(0, both, first, {}, bias);
+    }
+
 private:
-    /// Returns false, with d unchanged, if cuBLASLt cannot do it.
-    bool multiply(std::size_t j, const TensorView& d, const TensorView& addend, const TensorView& bias) {
+    /// With the scales from those of weight `j` on. Returns false, with d unchanged, if cuBLASLt cannot do
+    /// it.
+    bool multiply(std::size_t j, const TensorView& weight, const TensorView& d, const TensorView& addend,
+                  const TensorView& bias) {
         BlasCall call{.a = {problem_.a.front().values, scales_.of_tokens()},
-                      .b = {weights_[j].values.transposed(), scales_.of_weight(j)},
+                      .b = {weight.transposed(), scales_.of_weight(j)},
                       .d = d,
                       .addend = addend,
                       .bias = bias,
@@ -95,15 +107,20 @@ private:
 void run_activated(const GemmProblem& problem, const ActivationEpilogue& epilogue, ScaledProducts& products,
                    Stream& stream) {
     const TensorView& d = problem.d.front().values;
-    const auto unsaved = [&](bool needed) {
-        return needed ? Tensor(d.shape(), d.dtype(), stream) : Tensor();
-    };
-    const Tensor unsaved_gate = unsaved(problem.quantized_gate && !epilogue.gate_pre_activation);
-    const TensorView& z = epilogue.pre_activation ? epilogue.pre_activation : d;
-    const TensorView& gate = unsaved_gate ? unsaved_gate : epilogue.gate_pre_activation;
-    products.run(0, z, {.bias = epilogue.bias});
-    if (problem.quantized_gate) {
-        products.run(1, gate, {.bias = epilogue.gate_bias});
+    const std::int64_t n = d.size(1);
+    TensorView z = epilogue.pre_activation ? epilogue.pre_activation : d;
+    TensorView gate = epilogue.gate_pre_activation;
+    Tensor unsaved;
+    if (problem.quantized_gate && !gate) {
+        unsaved = Tensor({d.size(0), epilogue.pre_activation ? n : 2 * n}, d.dtype(), stream);
+        z = epilogue.pre_activation ? z : unsaved.columns({0, n});
+        gate = unsaved.columns({unsaved.size(1) - n, unsaved.size(1)});
+    }
+    if (!gate || !products.run_pair(z, gate, epilogue.bias, epilogue.gate_bias)) {
+        products.run(0, z, {.bias = epilogue.bias});
+        if (gate) {
+            products.run(1, gate, {.bias = epilogue.gate_bias});
+        }
     }
     if (problem.quantized_output) {
         launch_activate_and_quantize(epilogue.activation, z, gate,

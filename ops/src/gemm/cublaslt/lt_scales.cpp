@@ -10,8 +10,6 @@
 namespace weft::detail {
 namespace {
 
-constexpr std::int64_t scaled_block = 128;
-
 /// The library that the program runs with may be older than its header.
 bool has_vector_modes(const Device& device) {
     return std::min<std::size_t>(CUBLAS_VERSION, cublasLtGetVersion()) >= 120900 &&
@@ -25,23 +23,34 @@ bool is_packed_fp8(const Operand& operand, bool is_weight) {
            operand.values.size(1) % 16 == 0 && (!is_weight || operand.values.size(0) % 16 == 0);
 }
 
-/// Allocates `copy`, and returns the job that fills it. For blocks, cuBLASLt reads the tokens' scales as
-/// [k / 128, m], and a weight's as [n / 128, k / 128] with rows that are padded to 16 bytes.
-ScaleCopy plan_copy(ScaleMode mode, const Operand& operand, Tensor& copy, Stream& stream) {
-    const bool in_blocks = mode == ScaleMode::blocks;
-    const bool in_squares = in_blocks && operand.blocks->is_transposed;
-    const std::int64_t row_step = in_squares ? scaled_block : 1;
-    const std::int64_t rows = mode == ScaleMode::scalars ? 1 : ceil_div(operand.values.size(0), row_step);
-    const std::int64_t columns = in_blocks ? ceil_div(operand.values.size(1), scaled_block) : 1;
-    copy =
-        Tensor(in_squares ? Shape{rows, ceil_div(columns, 4) * 4} : Shape{columns, rows}, DType::f32, stream);
-    return {.matrix = {operand.blocks->format, operand.values, operand.scale, {}},
-            .row_step = row_step,
-            .column_step = scaled_block,
-            .rows = rows,
-            .columns = columns,
-            .copy = MatrixRef(in_squares ? TensorView(copy) : copy.transposed())};
-}
+/// The copy of one operand's scales. For blocks, cuBLASLt reads those of the tokens as [k / 128, m], and
+/// those of a weight as [n / 128, k / 128] with rows that are padded to 16 bytes.
+struct ScaleLayout {
+    ScaleLayout(ScaleMode mode, const Operand& scaled)
+        : operand(&scaled),
+          in_squares(mode == ScaleMode::blocks && scaled.blocks->is_transposed),
+          rows(mode == ScaleMode::scalars ? 1
+                                          : ceil_div(scaled.values.size(0), in_squares ? scaled_block : 1)),
+          columns(mode == ScaleMode::blocks ? ceil_div(scaled.values.size(1), scaled_block) : 1) {}
+
+    static std::int64_t padded(std::int64_t count) { return ceil_div(count, 4) * 4; }
+    std::int64_t elements() const { return in_squares ? rows * padded(columns) : padded(rows) * columns; }
+
+    ScaleCopy copy_to(const TensorView& memory) const {
+        const Strides strides = in_squares ? Strides{padded(columns), 1} : Strides{1, padded(rows)};
+        return {.matrix = {operand->blocks->format, operand->values, operand->scale, {}},
+                .row_step = in_squares ? scaled_block : 1,
+                .column_step = scaled_block,
+                .rows = rows,
+                .columns = columns,
+                .copy = MatrixRef({memory.data(), DType::f32, {rows, columns}, strides, memory.location()})};
+    }
+
+    const Operand* operand;
+    bool in_squares;
+    std::int64_t rows;
+    std::int64_t columns;
+};
 
 }  // namespace
 
@@ -76,12 +85,18 @@ std::optional<ScaleMode> scale_mode_for(const Operand& tokens, std::span<const O
     return in_blocks ? std::optional(ScaleMode::blocks) : std::nullopt;
 }
 
-LtScales::LtScales(ScaleMode mode, const Operand& tokens, std::span<const Operand> weights, Stream& stream)
-    : copies_(weights.size() + 1) {
+LtScales::LtScales(ScaleMode mode, const Operand& tokens, std::span<const Operand> weights, Stream& stream) {
+    std::vector<ScaleLayout> layouts{{mode, tokens}};
+    std::int64_t elements = layouts.front().elements();
+    for (const Operand& weight : weights) {
+        elements += layouts.emplace_back(mode, weight).elements();
+    }
+    memory_ = Tensor({elements}, DType::f32, stream);
     std::vector<ScaleCopy> jobs;
-    jobs.reserve(copies_.size());
-    for (std::size_t i = 0; i < copies_.size(); ++i) {
-        jobs.push_back(plan_copy(mode, i == 0 ? tokens : weights[i - 1], copies_[i], stream));
+    Range place;
+    for (const ScaleLayout& layout : layouts) {
+        place = {place.end, place.end + layout.elements()};
+        jobs.push_back(layout.copy_to(copies_.emplace_back(memory_.rows(place))));
     }
     launch_copy_scales(jobs, stream);
 }

@@ -170,10 +170,12 @@ void ParameterStore::allocate(std::size_t first, const LinearBlock& block, const
     const bool is_vector = block.front().weight.ranges.size() == 1;
     const std::int64_t in = is_vector ? 1 : block.front().weight.ranges[1].size();
     std::vector<std::int64_t> weight_sizes;
+    std::vector<std::int64_t> fp8_sizes;
     std::vector<std::int64_t> bias_sizes;
     for (const LinearSpec& spec : block) {
         const std::int64_t out = spec.weight.ranges[0].size();
         weight_sizes.push_back(is_quantized(spec.format) ? 0 : out);
+        fp8_sizes.push_back(spec.format.type == WeightType::fp8 ? out : 0);
         bias_sizes.push_back(spec.bias ? out : 0);
     }
 
@@ -200,6 +202,14 @@ void ParameterStore::allocate(std::size_t first, const LinearBlock& block, const
             fill(gradients, 0, stream);
         }
     }
+
+    WeightBlock fp8(fp8_sizes, in, DType::e4m3, WeightLayout::out_in, stream);
+    for (std::size_t j = 0; j < block.size(); ++j) {
+        if (block[j].format.type == WeightType::fp8) {
+            linears_[first + j].weight = fp8.weights[j];
+        }
+    }
+    storage_.push_back(std::move(fp8.storage));
 }
 
 void ParameterStore::allocate_stack(std::size_t linear, const ParameterOptions& options, Stream& stream) {
@@ -224,10 +234,11 @@ void ParameterStore::allocate_stack(std::size_t linear, const ParameterOptions& 
 void ParameterStore::allocate_apart(const ParameterOptions& options, Stream& stream) {
     for (std::size_t index = 0; index < places_.size(); ++index) {
         const Place& place = places_[index];
-        if (!place.stored_dtype && !place.is_adapter()) {
+        LinearTensors& linear = linears_[place.linear];
+        const bool is_in_block = (linear.*place.value).dtype() == DType::e4m3;
+        if (is_in_block || (!place.stored_dtype && !place.is_adapter())) {
             continue;
         }
-        LinearTensors& linear = linears_[place.linear];
         const Shape shape = parameters_[index].shard.local_shape();
         const DType dtype =
             place.stored_dtype ? *place.stored_dtype : adapter_of(options, place.linear).dtype;

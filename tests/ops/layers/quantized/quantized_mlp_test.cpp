@@ -2,6 +2,7 @@
 #include <weft/norm.hpp>
 
 #include "gemm/dequantizing_plan.hpp"
+#include "ops/gemm/gemm_case.hpp"
 #include "ops/layers/layer_case.hpp"
 #include "ops/layers/quantized/quantized_trial.hpp"
 #include "reference/norm_reference.hpp"
@@ -16,6 +17,26 @@ TEST_CASE("a quantised MLP matches its dequantised weights in every format and t
             check_quantized({.formats = {format}, .dtype = dtype, .bound = dtype == DType::f16});
         }
         check_quantized({.formats = {format}, .activation = Activation::gelu_tanh, .bound = true});
+    }
+}
+
+TEST_CASE("a 16-bit MLP of whole FP8 blocks is right on every path", "[quantized]") {
+    // On a GPU these suit cuBLASLt's scaled modes, with up and its gate as one GEMM.
+    for (const WeightFormat& format : all_formats()) {
+        for (const GemmPolicy& policy : every_path()) {
+            for (const bool inference : {false, true}) {
+                if (format.input != InputScaling::none) {
+                    CAPTURE(policy.path, inference);
+                    check_quantized({.formats = {format},
+                                     .dtype = DType::bf16,
+                                     .tokens = 21,
+                                     .in = 640,
+                                     .hidden = std::int64_t{256} * world().size(),
+                                     .out = 144,
+                                     .options = {.inference = inference, .policy = policy}});
+                }
+            }
+        }
     }
 }
 
