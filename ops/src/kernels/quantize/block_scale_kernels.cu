@@ -48,6 +48,15 @@ constexpr int strips_per_block = elementwise_threads / warp_size;
 template <WeightType Type>
 using StoredPacket = std::conditional_t<Type == WeightType::fp8, uint2, std::uint32_t>;
 
+/// These loads are the first to leave the cache, which is for the result.
+__device__ __forceinline__ void load_once(const std::uint32_t* address, std::uint32_t& stored) {
+    asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(stored) : "l"(address));
+}
+
+__device__ __forceinline__ void load_once(const uint2* address, uint2& stored) {
+    asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(stored.x), "=r"(stored.y) : "l"(address));
+}
+
 /// As QuantizedMatrix::get(), before the scale.
 template <WeightType Type>
 __device__ __forceinline__ Packet decode(StoredPacket<Type> stored, float zero_point) {
@@ -90,7 +99,7 @@ __global__ void dequantize_strips_kernel(const __grid_constant__ Dequantization 
 #pragma unroll
     for (int i = 0; i < run_packets; ++i) {
         if (has(i)) {
-            stored[i] = __ldcs(from + i * warp_size);  // The cache is for the result.
+            load_once(from + i * warp_size, stored[i]);
         }
     }
     const QuantizedMatrix::Block own =
