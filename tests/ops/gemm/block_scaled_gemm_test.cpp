@@ -72,7 +72,7 @@ template <class Visit>
 void for_each_scaled_case(const Visit& visit) {
     for (const WeightFormat& format : all_formats()) {
         for (const auto& [size, dtype] : {std::pair(GemmSize{1, 128, 512}, DType::bf16),
-                                          {GemmSize{132, 256, 384}, DType::bf16},
+                                          {GemmSize{on_gpu() ? 516 : 36, 256, 384}, DType::bf16},
                                           {GemmSize{39, 144, 272}, DType::f16},
                                           {GemmSize{6, 50, 140}, DType::bf16},
                                           {GemmSize{8, 128, 128}, DType::f32}}) {

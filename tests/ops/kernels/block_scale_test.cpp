@@ -47,8 +47,9 @@ std::int64_t bytes_unlike_host(const Matrix& x, DType dtype, const Layout& layou
 
 TEST_CASE("quantised tokens stand for what their format defines", "[quantized][block-scale]") {
     Stream stream = device().make_stream();
-    // A GPU's thread block holds up to 16,384 features, and takes fewer of many tokens' blocks.
-    for (const Shape& shape : {Shape{1, 1}, {3, 8}, {5, 1195}, {2, 3584}, {33, 4360}, {2, 16400}}) {
+    // A GPU has other kernels past 512 tokens and 8,192 features, and a thread block holds up to 32,768.
+    for (const Shape& shape :
+         {Shape{1, 1}, {3, 8}, {5, 1195}, {2, 3584}, {33, 4360}, {513, 264}, {2, 8200}, {1, 32776}}) {
         for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
             for (const InputScaling scaling : input_scalings) {
                 if (!my_turn()) {

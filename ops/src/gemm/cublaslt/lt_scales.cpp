@@ -68,11 +68,16 @@ std::optional<ScaleMode> scale_mode_for(const Operand& tokens, std::span<const O
     const WeightFormat& input = tokens.blocks->format;
     const bool spans_k =
         input.block_in == 0 && weights_have([](const WeightFormat& format) { return format.block_in == 0; });
+    // Scalars have the fastest kernels, but no two weights share a call, and few rows need that to fill a
+    // GPU.
+    constexpr std::int64_t fewest_scalar_rows = 512;
+    const bool has_vectors = has_vector_modes(device);
     if (spans_k && input.input == InputScaling::fixed &&
+        (!has_vectors || tokens.size(0) >= fewest_scalar_rows) &&
         weights_have([](const WeightFormat& format) { return format.block_out == 0; })) {
         return ScaleMode::scalars;
     }
-    if (!has_vector_modes(device)) {
+    if (!has_vectors) {
         return std::nullopt;
     }
     if (spans_k) {

@@ -22,21 +22,20 @@ public:
     __device__ __forceinline__ void finish_row(const RowTeam<T>& team) {
         std::array<std::uint32_t, held> largest{};
         std::uint32_t of_token = 0;
-#pragma unroll
-        for (int k = 0; k < held; ++k) {
+        team.for_each_packet([&](int k, PacketPosition /*at*/) {
             largest[k] = largest_bits_of(widened(k));
             of_token = max(of_token, largest[k]);
-        }
+        });
         if (job_.scaling == InputScaling::token) {
             of_token = largest_in_team(of_token);
         }
-#pragma unroll
-        for (int k = 0; k < held; ++k) {
-            largest[k] = input_block(job_.scaling) == 0 ? of_token : largest_in_block(largest[k]);
-        }
-        team.for_each_packet(
-            [&](int k, PacketPosition at) { write_quantized(job_, at, widened(k), largest[k]); });
-        held_ = {};
+        PacketScale scale;
+        team.for_each_warp_packet([&](int k, PacketPosition at, bool is_inside) {
+            scale.advance(job_, k, largest[k], of_token);
+            if (is_inside) {
+                write_quantized(job_, at, widened(k), scale);
+            }
+        });
     }
 
 private:
@@ -67,7 +66,7 @@ private:
 
     const InputQuantization& job_;
     int warps_;
-    std::array<uint4, held> held_{};  // Zeros past the end of the row.
+    std::array<uint4, held> held_{};
 };
 
 }  // namespace weft::detail

@@ -102,6 +102,16 @@ public:
         });
     }
 
+    /// The same with whole warps, as visit(k, position, whether that is inside the row).
+    template <class Visit>
+    __device__ __forceinline__ void for_each_warp_packet(const Visit& visit) const {
+        for_each_chunk([&](int k, Column column) {
+            if (column - chunk_lane() * packet_size < width_) {
+                visit(k, position(column), column < width_);
+            }
+        });
+    }
+
     /// The means along the row of N values, whose sums over a packet are packet_sums(k, position).
     template <int N, class PacketSums>
     __device__ __forceinline__ std::array<float, N> means(const PacketSums& packet_sums) {

@@ -12,7 +12,6 @@
 namespace weft::detail {
 namespace {
 
-constexpr int held_packets = 2;
 constexpr int most_piece_threads = 1024;
 
 /// Rows that are stored as they are.
@@ -61,29 +60,29 @@ __device__ __forceinline__ std::uint32_t largest_in_piece(std::uint32_t largest)
     return __reduce_max_sync(whole_warp, lane < blockDim.x / warp_size ? of_warp[lane] : 0);
 }
 
-/// The grid is [tokens, pieces].
-template <class Rows>
+/// The grid is [tokens, pieces]. Each thread holds `Held` packets.
+template <class Rows, int Held>
 __global__ void __launch_bounds__(most_piece_threads)
     quantize_rows_kernel(const __grid_constant__ InputQuantization job, const __grid_constant__ Rows rows) {
     const PacketGrid grid{job.tokens, job.features};
     const std::int64_t step = blockDim.x * packet_size;
-    const std::int64_t first = blockIdx.y * step * held_packets + threadIdx.x * packet_size;
+    const std::int64_t first = blockIdx.y * step * Held + threadIdx.x * packet_size;
     const auto position = [&](int i) { return grid.at(blockIdx.x, first + i * step); };
     const auto has = [&](int i) { return first + i * step < job.features; };
     await_previous_kernel();
 
-    typename Rows::Raw raw[held_packets]{};
+    typename Rows::Raw raw[Held]{};
 #pragma unroll
-    for (int i = 0; i < held_packets; ++i) {
+    for (int i = 0; i < Held; ++i) {
         if (has(i)) {
             raw[i] = rows.load(job.x, position(i));
         }
     }
-    Packet values[held_packets];
-    std::uint32_t largest[held_packets];
+    Packet values[Held];
+    std::uint32_t largest[Held];
     std::uint32_t of_token = 0;
 #pragma unroll
-    for (int i = 0; i < held_packets; ++i) {
+    for (int i = 0; i < Held; ++i) {
         values[i] = rows.values(job.x, raw[i]);
         largest[i] = largest_bits_of(values[i]);
         of_token = max(of_token, largest[i]);
@@ -98,27 +97,50 @@ __global__ void __launch_bounds__(most_piece_threads)
         }
         of_token = largest_in_piece(of_token);
     }
+    PacketScale scale;
 #pragma unroll
-    for (int i = 0; i < held_packets; ++i) {
-        const std::uint32_t shared = input_block(job.scaling) == 0 ? of_token : largest_in_block(largest[i]);
+    for (int i = 0; i < Held; ++i) {
+        scale.advance(job, i, largest[i], of_token);
         if (has(i)) {
-            write_quantized(job, position(i), values[i], shared);
+            write_quantized(job, position(i), values[i], scale);
         }
     }
 }
 
-template <class Rows>
-void launch_on_rows(const InputQuantization& job, const Rows& rows, Stream& stream) {
+template <int Held, class Rows>
+void launch_holding(const InputQuantization& job, const Rows& rows, Stream& stream) {
     // Few tokens are cut finer, to spread them over more SMs.
     const int most_threads =
         job.scaling == InputScaling::token ? most_piece_threads : (job.tokens <= 32 ? 2 : 8) * warp_size;
-    const std::int64_t warps = ceil_div(job.features, warp_size * held_packets * packet_size);
+    const std::int64_t warps = ceil_div(job.features, warp_size * Held * packet_size);
     const std::int64_t pieces = ceil_div(warps, most_threads / warp_size);
     const CurrentGpu current(stream.device());
     check_cuda(launch_early(dim3(static_cast<unsigned>(job.tokens), static_cast<unsigned>(pieces)),
                             dim3(static_cast<unsigned>(ceil_div(warps, pieces) * warp_size)),
-                            cuda_handle(stream), quantize_rows_kernel<Rows>, job, rows),
+                            cuda_handle(stream), quantize_rows_kernel<Rows, Held>, job, rows),
                "quantising an input", stream.device());
+}
+
+/// The packets that make 64 bytes of loads, which it takes to keep memory busy.
+template <class Rows>
+constexpr int streaming_packets = sizeof(typename Rows::Raw) <= 16 ? 4 : 2;
+
+template <class Rows>
+void launch_on_rows(const InputQuantization& job, const Rows& rows, Stream& stream) {
+    // A small job takes as long as one thread does.
+    constexpr std::int64_t most_small_tokens = 512;
+    if (job.tokens <= most_small_tokens &&
+        (job.scaling != InputScaling::token || job.features <= most_piece_threads * packet_size)) {
+        launch_holding<1>(job, rows, stream);
+    } else {
+        launch_holding<streaming_packets<Rows>>(job, rows, stream);
+    }
+}
+
+template <class... Rows>
+cudaError_t load_on_rows() {
+    return load_kernels(quantize_rows_kernel<Rows, 1>...,
+                        quantize_rows_kernel<Rows, streaming_packets<Rows>>...);
 }
 
 bool has_packed_halves(const InputQuantization& job) {
@@ -131,9 +153,7 @@ void load_input_kernels(const Device& device) {
     for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
         visit_access(dtype, dtype != DType::f32, [&](auto access) {
             using Access = decltype(access);
-            check_cuda(load_kernels(quantize_rows_kernel<StoredRows<Access>>,
-                                    quantize_rows_kernel<ActivatedRows<Access>>),
-                       "loading kernels", device);
+            check_cuda(load_on_rows<StoredRows<Access>, ActivatedRows<Access>>(), "loading kernels", device);
         });
     }
 }

@@ -28,21 +28,41 @@ __device__ __forceinline__ std::uint32_t largest_in_block(std::uint32_t largest)
     return largest;
 }
 
-/// values / scale in e4m3. No magnitude is above that of the bits `largest`.
-__device__ __forceinline__ uint2 quantize_packet(Packet values, float scale, std::uint32_t largest) {
-    if (scale >= 0x1p-60F && scale <= 0x1p60F && __uint_as_float(largest) <= 0x1p60F) {
-        // Far from overflow and underflow, one correction gives the rounded quotient, and keeps a zero's
-        // sign.
-        const float reciprocal = __frcp_rn(scale);
+/// The scale of each of a thread's packets in turn.
+struct PacketScale {
+    /// Moves on to packet `index`, from 0, given the largest bits in it and in the token. For a fixed scale,
+    /// those in the thread's packets do. The whole warp calls it.
+    __device__ __forceinline__ void advance(const InputQuantization& job, int index, std::uint32_t of_packet,
+                                            std::uint32_t of_token) {
+        const bool has_blocks = input_block(job.scaling) != 0;
+        if (index == 0 || has_blocks) {
+            const float largest = __uint_as_float(has_blocks ? largest_in_block(of_packet) : of_token);
+            scale = job.scale_for(largest);
+            reciprocal = __frcp_rn(scale);
+            is_moderate = scale >= 0x1p-60F && scale <= 0x1p60F && largest <= 0x1p60F;
+        }
+    }
+
+    float scale = 0;
+    float reciprocal = 0;
+    bool is_moderate = false;  ///< Whether quotients and remainders are far from overflow and underflow.
+};
+
+/// values / scale in e4m3.
+__device__ __forceinline__ uint2 quantize_packet(Packet values, const PacketScale& by) {
+    if (by.is_moderate) {
+        // One correction gives the rounded quotient. This form of it keeps a zero's sign.
 #pragma unroll
         for (float& value : values) {
-            const float estimate = __fmul_rn(value, reciprocal);
-            value = __fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate);
+            const float estimate = __fmul_rn(value, by.reciprocal);
+            value = __fmaf_rn(-__fmaf_rn(estimate, by.scale, -value), by.reciprocal, estimate);
         }
     } else {
-#pragma unroll
-        for (float& value : values) {
-            value = __fdiv_rn(value, scale);
+        // The values rotate past one division, which keeps this rare path short and in registers.
+#pragma unroll 1
+        for (int i = 0; i < packet_size; ++i) {
+            values = {values[1], values[2], values[3], values[4],
+                      values[5], values[6], values[7], __fdiv_rn(values[0], by.scale)};
         }
     }
     const auto pair = [&](int i) -> std::uint32_t {
@@ -51,16 +71,14 @@ __device__ __forceinline__ uint2 quantize_packet(Packet values, float scale, std
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
-/// Writes a packet, and its scale if it is the first to have it. `largest` is over all that share the scale,
-/// or for a fixed scale at least over the packet.
+/// Writes a packet, and its scale if it is the first to have it.
 __device__ __forceinline__ void write_quantized(const InputQuantization& job, PacketPosition at,
-                                                const Packet& values, std::uint32_t largest) {
+                                                const Packet& values, const PacketScale& scale) {
     constexpr std::int64_t block = input_block(InputScaling::block);
-    const float scale = job.scale_for(__uint_as_float(largest));
     if (input_block(job.scaling) == 0 ? at.column == 0 : at.column % block == 0) {
-        *job.scales.address<float>(at.row, at.column / block) = scale;
+        *job.scales.address<float>(at.row, at.column / block) = scale.scale;
     }
-    const uint2 bytes = quantize_packet(values, scale, largest);
+    const uint2 bytes = quantize_packet(values, scale);
     if (job.values.aligned_rows && at.count == packet_size) {
         *reinterpret_cast<uint2*>(job.values.address<std::uint8_t>(at.row, 0) + at.column) = bytes;
         return;
