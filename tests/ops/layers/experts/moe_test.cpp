@@ -131,7 +131,7 @@ TEST_CASE("With many rows for each expert, tokens are copied to their rows first
     c.layer.dtype = DType::bf16;
     c.tokens = 200 * c.layer.routing.experts / c.layer.routing.top_k;
     run_in_all_shardings(c);
-    c.forward = {.partial_sums = PartialSums::f32, .recompute = 2};
+    c.forward = {.recompute = 2, .partial_sums = PartialSums::f32};
     run_moe_case(c);
     c.wants_dx = false;
     run_moe_case(c);
