@@ -37,11 +37,11 @@ __global__ void __launch_bounds__(most_row_threads, forward_blocks<T>)
 template <class T>
 __global__ void __launch_bounds__(most_row_threads, is_half<T> ? 2 : 1)
     quantizing_norm_kernel(const __grid_constant__ NormTerms terms, const __grid_constant__ NormedSum job,
-                           int warps, const __grid_constant__ InputQuantization quantized) {
+                           TeamSize size, const __grid_constant__ InputQuantization quantized) {
     __shared__ RowSumSlots slots;
-    RowTeam<T> team(job.columns, warps, slots);
+    RowTeam<T> team(job.columns, size, slots);
     await_previous_kernel();
-    run_normed_sum(team, terms, job, RowQuantizer<T>(quantized, warps));
+    run_normed_sum(team, terms, job, RowQuantizer<T>(quantized, size.warps));
 }
 
 /// Each team's sums over its own rows, for the parameters' gradients.
