@@ -92,10 +92,6 @@ __device__ __forceinline__ void multiply_widened(const StreamingParams& params, 
                                                  const WindowReader& windows, std::array<float, Rows / 2>& sums) {
     std::array<std::array<std::uint32_t, 16>, 2> operands;
     int previous = 0;
-    // Apart from the stage's address, since ptxas then keeps it in the uniform registers that products read.
-    const std::uint32_t first_inputs = stages.own_address() + panel_columns * weight_step_bytes(Widen::loop);
-    const std::uint32_t last_inputs = first_inputs + (params.layout.stages - 1) * params.layout.stage_bytes;
-    std::uint32_t inputs = first_inputs;
     windows.for_each_step<Widen::loop>(steps, [&](SlotAddresses slots, bool is_first) __attribute__((always_inline)) {
         uint4 scales = slots.weights(0);
         const std::uint32_t weights = stages.own_address();
@@ -110,7 +106,7 @@ __device__ __forceinline__ void multiply_widened(const StreamingParams& params, 
                 Widen::widen(weights, chunk, scales, &operands[half][chunk % 2 * 8]);
             }
             pin_operands<16>(operands[half].data());
-            const std::uint32_t input = inputs + half * params.tile_rows * box_row_bytes;
+            const std::uint32_t input = weights + panel_columns * weight_step_bytes(Widen::loop) + half * params.tile_rows * box_row_bytes;
             begin_products();
 #pragma unroll
             for (int part = 0; part < 4; ++part) {
@@ -124,7 +120,6 @@ __device__ __forceinline__ void multiply_widened(const StreamingParams& params, 
             }
         }
         previous = stages.advance();
-        inputs = inputs == last_inputs ? first_inputs : inputs + params.layout.stage_bytes;
     });
     wait_for_products<0>();
     pin_sums<Rows / 2>(sums.data());

@@ -20,10 +20,9 @@ struct StreamedTile {
         if (params.groups.begins != nullptr) {
             all = find_group(params, index);
         }
-        // The shuffles tell the compiler that these are the same across a warp.
-        group = __shfl_sync(whole_warp, group, 0);
-        first_row = __shfl_sync(whole_warp, static_cast<int>(all.begin) + index * params.tile_rows, 0);
-        rows = __shfl_sync(whole_warp, min(params.tile_rows, static_cast<int>(all.end) - first_row), 0);
+        first_row = static_cast<int>(all.begin) + index * params.tile_rows;
+        // This leaves it in a uniform register. Else the main loops that it picks from make no use of those.
+        rows = __reduce_max_sync(whole_warp, min(params.tile_rows, static_cast<int>(all.end) - first_row));
     }
 
     /// Which weight a math warpgroup multiplies, and from which of its rows on.
