@@ -21,16 +21,19 @@ public:
         extern __shared__ __align__(1024) std::byte dynamic_shared[];
         Header& header = *reinterpret_cast<Header*>(dynamic_shared);
         RowTables& tables = *reinterpret_cast<RowTables*>(dynamic_shared + params.tables_offset);
-        const Pairing alone{.blocks = 1, .first = static_cast<int>(blockIdx.x), .place = 0, .shares_b = false};
         const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
         if (threadIdx.x == 0) {
-            header.stages.init(params.layout, alone, 0);
+            header.stages.init(params.layout, StreamedTile::sharing_of(params), 0);
             header.windows.init();
             publish_barriers();
         } else if (warp == math_warps && is_elected()) {
             prefetch_map(&params.input);
         }
         __syncthreads();
+        if (params.sharers > 1) {
+            cluster_arrive_relaxed();
+            cluster_wait();
+        }
         if (params.groups.begins != nullptr) {
             wait_for_previous_kernel();
         }
@@ -39,7 +42,7 @@ public:
             return;
         }
 
-        StageCursor stages(params.layout, alone, header.stages);
+        StageCursor stages(params.layout, tile.sharing, header.stages);
         if (warp < math_warps) {
             set_registers<IsTall ? 224 : 96, registers_at_launch>();
             const WindowReader windows{params, header.windows, shared_address(tables.window(params, 0))};
@@ -54,9 +57,6 @@ public:
             const StreamLoader loader(params, tile);
             loader.prefetch();
             wait_for_previous_kernel();
-            if (params.starts_next_early) {
-                allow_next_kernel();
-            }
             loader.run(stages, tables);
             allow_next_kernel();
             commit_copies();
@@ -143,13 +143,13 @@ private:
     static __device__ __forceinline__ void finish(const StreamingParams& params, const StreamedTile& tile,
                                                   const PartialSums& sums) {
         const int share = ceil_div(tile.rows, params.splits);
-        const int first = static_cast<int>(blockIdx.x) * share;
+        const int first = tile.split * share;
         const SummedRows rows{.tile_row = tile.first_row,
                               .begin = first,
                               .end = min(first + share, tile.rows),
                               .columns = tile.columns,
                               .splits = params.splits,
-                              .group = tile.group};
+                              .group = tile.group, .first_block = tile.sharing.place, .block_step = params.sharers};
         sums.share([&] {
             if (!params.forward.output) {
                 sums.finish_linear<T>(rows, params.outputs[tile.columns.tile], params.accumulate);

@@ -34,8 +34,8 @@ struct StreamingConfig {
     int splits = 1;
     bool shares_sm = false;  ///< As in Config. Only for a short tile.
     int prefetched_steps = 0;
-    bool starts_next_early = false;
-    bool takes_turns = true;
+    int sharers = 1;  ///< As in StreamingParams. Each loads a multiple of 8 rows, and none are gathered.
+    bool takes_turns = false;
 };
 
 /// The most tiles of rows that the groups can have.

@@ -29,6 +29,7 @@ public:
         const std::uint64_t policy = cache_policy(params_.streams_weights);
         const int weight_bytes = panel_columns * step_bytes_;
         const int input_box_bytes = params_.tile_rows * box_row_bytes;
+        const int own_row = tile_.sharing.place * params_.tile_rows >> (params_.sharers / 2);
         if (gathers) {
             list_rows(tables);
         }
@@ -50,9 +51,13 @@ public:
                 load_box(stages.own_address() + weight_bytes / 2, weights(1, step), done, policy);
 #pragma unroll 1
                 for (int box = 0; box < boxes_ && !gathers; ++box) {
-                    load_box(input + box * input_box_bytes,
-                             StackedBox{&params_.input, first_byte + box * box_row_bytes, tile_.first_row, 0},
-                             done);
+                    const std::uint32_t room = input + box * input_box_bytes + own_row * box_row_bytes;
+                    const StackedBox rows{&params_.input, first_byte + box * box_row_bytes, tile_.first_row + own_row, 0};
+                    if (params_.sharers == 1) {
+                        load_box(room, rows, done);
+                    } else {
+                        multicast_box(room, rows, done, ((1 << params_.sharers) - 1) << tile_.sharing.first);
+                    }
                 }
             }
             __syncwarp();
