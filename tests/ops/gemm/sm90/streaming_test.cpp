@@ -60,8 +60,8 @@ int check_streaming(const detail::sm90::GpuLimits& gpu, const WeightFormat& form
         .quantized_gate = is_gated ? std::optional(stored_gate.operand(dtype).transposed()) : std::nullopt};
     int ran = 0;
     for (const detail::sm90::StreamingConfig& config : detail::sm90::streaming_configs_for(problem, gpu)) {
-        if (config.tile_rows == tile_rows && std::set{1, 2, 3, 8}.contains(config.splits)) {
-            CAPTURE(config.splits, config.sharers, config.shares_sm);
+        if (config.tile_rows == tile_rows && std::set{1, 3, 8}.contains(config.splits)) {
+            CAPTURE(config.splits, config.shares_sm);
             assign(d, Matrix(size.m, size.n, std::nan("")), stream);
             make_streaming_plan(config)->run(problem, stream);
             // The weights and the result are rounded, and so are z and the gate.

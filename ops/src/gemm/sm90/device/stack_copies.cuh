@@ -29,9 +29,9 @@ __device__ __forceinline__ void load_box(std::uint32_t destination, StackedBox b
     WEFT_LOAD_STACKED_BOX(".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;", "l"(policy));
 }
 
-/// To the same place and barrier in each block of the cluster that has its bit in `blocks`.
-__device__ __forceinline__ void multicast_box(std::uint32_t destination, StackedBox box, BarrierAt done, int blocks) {
-    WEFT_LOAD_STACKED_BOX(".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;", "h"(static_cast<std::uint16_t>(blocks)));
+/// To the same place and barrier in both blocks of a cluster of two.
+__device__ __forceinline__ void load_box_for_pair(std::uint32_t destination, StackedBox box, BarrierAt done) {
+    WEFT_LOAD_STACKED_BOX(".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;", "h"(std::uint16_t{0b11}));
 }
 
 #undef WEFT_LOAD_STACKED_BOX

@@ -12,7 +12,7 @@
 
 namespace weft::detail::sm90 {
 
-/// The blocks of a cluster that fill each other's stages, and so move in step. It may be a block alone.
+/// The blocks of a cluster that fill each other's stages, and so move in step: two, or a block alone.
 struct Pairing {
     int blocks;
     int first;      ///< The rank of the first in the cluster.

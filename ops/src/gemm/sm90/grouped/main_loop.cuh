@@ -45,9 +45,9 @@ public:
             load_box(room + box_bytes, box_of_b(1), done);
             return;
         }
-        multicast_box(room + first_room_, box_of_b(0), done, 0b11);
+        load_box_for_pair(room + first_room_, box_of_b(0), done);
         if (has_second_b_) {
-            multicast_box(room + first_room_ + panel_bytes, box_of_b(1), done, 0b11);
+            load_box_for_pair(room + first_room_ + panel_bytes, box_of_b(1), done);
         }
     }
 

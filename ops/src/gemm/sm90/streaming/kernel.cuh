@@ -21,19 +21,16 @@ public:
         extern __shared__ __align__(1024) std::byte dynamic_shared[];
         Header& header = *reinterpret_cast<Header*>(dynamic_shared);
         RowTables& tables = *reinterpret_cast<RowTables*>(dynamic_shared + params.tables_offset);
+        const Pairing alone{.blocks = 1, .first = static_cast<int>(blockIdx.x), .place = 0, .shares_b = false};
         const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
         if (threadIdx.x == 0) {
-            header.stages.init(params.layout, StreamedTile::sharing_of(params), 0);
+            header.stages.init(params.layout, alone, 0);
             header.windows.init();
             publish_barriers();
         } else if (warp == math_warps && is_elected()) {
             prefetch_map(&params.input);
         }
         __syncthreads();
-        if (params.sharers > 1) {
-            cluster_arrive_relaxed();
-            cluster_wait();
-        }
         if (params.groups.begins != nullptr) {
             wait_for_previous_kernel();
         }
@@ -42,11 +39,12 @@ public:
             return;
         }
 
-        StageCursor stages(params.layout, tile.sharing, header.stages);
+        StageCursor stages(params.layout, alone, header.stages);
         if (warp < math_warps) {
             set_registers<IsTall ? 224 : 96, registers_at_launch>();
             const WindowReader windows{params, header.windows, shared_address(tables.window(params, 0))};
             PartialSums sums(dynamic_shared + shared_header_bytes);
+            fetch_epilogue_params(params);
             wait_for_previous_kernel();  // It may take longer than a barrier's wait is allowed to.
             multiply(params, tile, warp / 4, stages, windows, sums);
             finish(params, tile, sums);
@@ -76,6 +74,18 @@ private:
         WindowBarriers windows;
     };
     static_assert(sizeof(Header) <= shared_header_bytes);
+
+    /// Brings them into the constant cache now. Each line would else hold up the epilogue in turn.
+    static __device__ __forceinline__ void fetch_epilogue_params(const StreamingParams& params) {
+        constexpr std::size_t line_bytes = 64;
+        const auto* words = reinterpret_cast<const std::uint32_t*>(&params);
+        std::uint32_t any = 0;
+#pragma unroll
+        for (std::size_t byte = offsetof(StreamingParams, accumulate) / line_bytes * line_bytes; byte < sizeof(params); byte += line_bytes) {
+            any |= words[byte / 4];
+        }
+        __nanosleep(any == UINT32_MAX ? 1 : 0);  // Any use that the compiler cannot drop.
+    }
 
     /// Calls visit(the least height that holds the rows, as a type).
     template <std::size_t Index = IsTall ? 3 : 0, class Visit>
@@ -143,13 +153,13 @@ private:
     static __device__ __forceinline__ void finish(const StreamingParams& params, const StreamedTile& tile,
                                                   const PartialSums& sums) {
         const int share = ceil_div(tile.rows, params.splits);
-        const int first = tile.split * share;
+        const int first = static_cast<int>(blockIdx.x) * share;
         const SummedRows rows{.tile_row = tile.first_row,
                               .begin = first,
                               .end = min(first + share, tile.rows),
                               .columns = tile.columns,
                               .splits = params.splits,
-                              .group = tile.group, .first_block = tile.sharing.place, .block_step = params.sharers};
+                              .group = tile.group};
         sums.share([&] {
             if (!params.forward.output) {
                 sums.finish_linear<T>(rows, params.outputs[tile.columns.tile], params.accumulate);

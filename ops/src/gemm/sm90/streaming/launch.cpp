@@ -95,7 +95,7 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     const Device& device = stream.device();
     const CurrentGpu current(device);
     const std::int64_t row_tiles = most_row_tiles(product.groups, config.tile_rows);
-    StreamingParams params{.input = make_map(input_stack(product), box_row_bytes, config.tile_rows / config.sharers, device),
+    StreamingParams params{.input = make_map(input_stack(product), box_row_bytes, config.tile_rows, device),
                            .format = product.weights[0].format,
                            .loop = product.loop().value(),
                            .gathered = gathered_rows(product.input, product.k),
@@ -105,7 +105,7 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
                            .gated = product.axes.gated,
                            .tile_rows = config.tile_rows,
                            .streams_weights = product.groups.most_rows <= product.groups.count * config.tile_rows,
-                           .sharers = config.sharers, .takes_turns = config.takes_turns, .splits = config.splits,
+                           .splits = config.splits,
                            .accumulate = product.accumulate,
                            .activation = product.activation,
                            .forward = product.forward,
@@ -132,12 +132,13 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     const int stage_bytes = panel_columns * weight_step_bytes(params.loop) +
                             input_step_boxes(params.loop) * config.tile_rows * box_row_bytes;
     const int stages = std::min((params.tables_offset - shared_header_bytes) / stage_bytes, most_stages);
-    params.layout = {stages, stages, stage_bytes, config.prefetched_steps};
+    // More would hold up the previous kernel's last loads. Groups are not known before that kernel has ended.
+    const int prefetched_steps = product.groups.begins != nullptr ? 0 : is_4_bit(params.format.type) ? 2 : 3;
+    params.layout = {stages, stages, stage_bytes, prefetched_steps};
 
     const bool is_tall = config.tile_rows > tallest_short_tile;
-    const int cluster_size = config.splits * config.sharers;
-    const dim3 grid(cluster_size, ceil_div(params.n.units, config.sharers), static_cast<unsigned>(row_tiles));
-    ClusterLaunch(grid, cluster_size, streaming_threads, shared_bytes, cuda_handle(stream))
+    const dim3 grid(config.splits, params.n.units, static_cast<unsigned>(row_tiles));
+    ClusterLaunch(grid, config.splits, streaming_threads, shared_bytes, cuda_handle(stream))
         .run(product.dtype == DType::bf16 ? streaming_kernel_for_bf16(is_tall) : streaming_kernel_for_f16(is_tall),
              &params, device);
 }

@@ -33,9 +33,6 @@ struct StreamingConfig {
     int tile_rows = 0;  ///< One of streaming_heights.
     int splits = 1;
     bool shares_sm = false;  ///< As in Config. Only for a short tile.
-    int prefetched_steps = 0;
-    int sharers = 1;  ///< As in StreamingParams. Each loads a multiple of 8 rows, and none are gathered.
-    bool takes_turns = false;
 };
 
 /// The most tiles of rows that the groups can have.

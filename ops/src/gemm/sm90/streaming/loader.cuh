@@ -25,46 +25,52 @@ public:
     }
 
     __device__ __forceinline__ void run(StageCursor& stages, RowTables& tables) const {
-        const bool gathers = params_.gathered.order != nullptr;
-        const std::uint64_t policy = cache_policy(params_.streams_weights);
-        const int weight_bytes = panel_columns * step_bytes_;
-        const int input_box_bytes = params_.tile_rows * box_row_bytes;
-        const int own_row = tile_.sharing.place * params_.tile_rows >> (params_.sharers / 2);
-        if (gathers) {
+        if (params_.gathered.order != nullptr) {
             list_rows(tables);
-        }
-#pragma unroll 1
-        for (int step = 0; step < tile_.steps; ++step, stages.advance()) {
-            const BarrierAt done = stages.await_room();
-            const std::uint32_t input = stages.own_address() + weight_bytes;
-            const int first_byte = (tile_.first_step + step) * boxes_ * box_row_bytes;
-            if (gathers) {
-                for (int box = 0; box < boxes_; ++box) {
-                    gather(tables, input + box * input_box_bytes, first_byte + box * box_row_bytes);
-                }
-                attach_copies(done);
-                __syncwarp();
-            }
-            if (is_elected()) {
-                done.arrive_expecting(weight_bytes + (gathers ? 0 : boxes_ * input_box_bytes));
-                load_box(stages.own_address(), weights(0, step), done, policy);
-                load_box(stages.own_address() + weight_bytes / 2, weights(1, step), done, policy);
-#pragma unroll 1
-                for (int box = 0; box < boxes_ && !gathers; ++box) {
-                    const std::uint32_t room = input + box * input_box_bytes + own_row * box_row_bytes;
-                    const StackedBox rows{&params_.input, first_byte + box * box_row_bytes, tile_.first_row + own_row, 0};
-                    if (params_.sharers == 1) {
-                        load_box(room, rows, done);
-                    } else {
-                        multicast_box(room, rows, done, ((1 << params_.sharers) - 1) << tile_.sharing.first);
-                    }
-                }
-            }
-            __syncwarp();
+            fill_stages<true>(stages, tables);
+        } else if (is_elected()) {
+            fill_stages<false>(stages, tables);
         }
     }
 
 private:
+    /// With the whole warp if it `Gathers`, and else with one thread.
+    template <bool Gathers>
+    __device__ __forceinline__ void fill_stages(StageCursor& stages, const RowTables& tables) const {
+        const std::uint64_t policy = cache_policy(params_.streams_weights);
+        const int weight_bytes = panel_columns * step_bytes_;
+        const int input_box_bytes = params_.tile_rows * box_row_bytes;
+        StackedBox upper = weights(0, 0);
+        StackedBox lower = weights(1, 0);
+        StackedBox rows{&params_.input, tile_.first_step * boxes_ * box_row_bytes, tile_.first_row, 0};
+#pragma unroll 1
+        for (int step = 0; step < tile_.steps; ++step, stages.advance()) {
+            const std::uint32_t stage = stages.own_address();
+            const BarrierAt done = stages.await_room();
+            if constexpr (Gathers) {
+                for (int box = 0; box < boxes_; ++box, rows.dense += box_row_bytes) {
+                    gather(tables, stage + weight_bytes + box * input_box_bytes, rows.dense);
+                }
+                attach_copies(done);
+                __syncwarp();
+            }
+            if (!Gathers || is_elected()) {
+                done.arrive_expecting(weight_bytes + (Gathers ? 0 : boxes_ * input_box_bytes));
+                load_box(stage, upper, done, policy);
+                load_box(stage + weight_bytes / 2, lower, done, policy);
+            }
+            upper.dense += step_bytes_;
+            lower.dense = upper.dense;
+#pragma unroll
+            for (int box = 0; box < 2; ++box) {
+                if (!Gathers && box < boxes_) {
+                    load_box(stage + weight_bytes + box * input_box_bytes, rows, done);
+                    rows.dense += box_row_bytes;
+                }
+            }
+        }
+    }
+
     __device__ __forceinline__ StackedBox weights(int warpgroup, int step) const {
         const Axis::Place box = tile_.box(params_, warpgroup);
         return {&params_.weights[box.tile].values, (tile_.first_step + step) * step_bytes_, box.offset, tile_.group};

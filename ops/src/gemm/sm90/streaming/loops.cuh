@@ -9,19 +9,6 @@
 
 namespace weft::detail::sm90 {
 
-/// Makes the two warpgroups start their products alternately. In step, both would finish late and then leave the
-/// tensor cores idle together.
-struct TensorCoreTurns {
-    __device__ __forceinline__ void await() const {
-        asm volatile("{ .reg .pred first; setp.eq.s32 first, %0, 0; @first bar.sync 3, %1; @!first bar.sync 4, %1; }" ::"r"(warpgroup), "n"(math_warps * warp_size) : "memory");
-    }
-    __device__ __forceinline__ void pass() const {
-        asm volatile("{ .reg .pred first; setp.eq.s32 first, %0, 0; @first bar.arrive 4, %1; @!first bar.arrive 3, %1; }" ::"r"(warpgroup), "n"(math_warps * warp_size) : "memory");
-    }
-
-    int warpgroup;
-};
-
 /// The tensor cores add up one step. That sum is scaled and added in f32 while the other warpgroup has them.
 /// Either a warpgroup's rows share each scale, or each row has one scale, which is applied at the end.
 template <int Rows>
@@ -29,55 +16,39 @@ __device__ __forceinline__ void multiply_fp8(const StreamingParams& params, int 
                                              StageCursor& stages, const WindowReader& windows,
                                              std::array<float, Rows / 2>& sums) {
     const bool scales_at_end = params.format.block_in == 0;
-    const TensorCoreTurns turns{warpgroup};
     uint4 weight_scales{};
     sums = {};
-    if (params.takes_turns && warpgroup == 1) {
-        turns.pass();
-    }
     windows.for_each_step<StreamingLoop::fp8>(steps, [&](SlotAddresses slots, bool /*is_first*/) __attribute__((always_inline)) {
+        // Reads of shared memory wait behind those of the products, so as many go first as there are registers for.
+        constexpr int early = Rows == tallest_fp8_tile ? 5 : Rows / 16;
+        std::array<uint4, early> input_scales;
+        weight_scales = slots.weights(0);
+#pragma unroll
+        for (int i = 0; i < early; ++i) {
+            input_scales[i] = slots.inputs(i);
+        }
         std::array<float, Rows / 2> of_step;
-        const std::uint32_t stage = stages.own_address();
         stages.wait_until_full();
-        if (params.takes_turns) turns.await();
         begin_products();
 #pragma unroll
         for (int part = 0; part < 4; ++part) {
-            start_fp8_product<Rows>(of_step.data(), stage + warpgroup * box_bytes,
-                                    stage + own_bytes, part, part > 0);
+            start_fp8_product<Rows>(of_step.data(), stages.own_address() + warpgroup * box_bytes,
+                                    stages.common_address(), part, part > 0);
         }
         commit_products();
-        if (params.takes_turns) turns.pass();
-        weight_scales = slots.weights(0);
         const float factor = scales_at_end ? 1.0F : __uint_as_float(weight_scales.x);
-        const auto* input_scales = static_cast<const float2*>(__cvta_shared_to_generic(slots.of_input));
-        const auto scales_of = [&](int i) {
-            const float2 scales = input_scales[i];
-            return float2{scales.x * factor, scales.y * factor};
-        };
-        // As many as there are registers for are ready before the products.
-        constexpr int early = Rows == tallest_short_tile ? 2 : Rows == tallest_fp8_tile ? 6 : Rows / 8;
-        std::array<float2, early> ready;
-#pragma unroll
-        for (int i = 0; i < early; ++i) {
-            ready[i] = scales_of(4 * i);
-        }
-        pin_sums<2 * early>(&ready[0].x);
         wait_for_products<0>();
         stages.release(stages.advance());
         pin_sums<Rows / 2>(of_step.data());
 #pragma unroll
-        for (int i = 0; i < Rows / 2; i += 4) {
-            const float2 scales = i / 4 < early ? ready[i / 4 % early] : scales_of(i);
-            sums[i] += of_step[i] * scales.x;
-            sums[i + 1] += of_step[i + 1] * scales.y;
-            sums[i + 2] += of_step[i + 2] * scales.x;
-            sums[i + 3] += of_step[i + 3] * scales.y;
+        for (int i = 0; i < Rows / 16; ++i) {
+            const auto scales = bits_as<std::array<float, 4>>(i < early ? input_scales[i % early] : slots.inputs(i));
+#pragma unroll
+            for (int j = 0; j < 8; ++j) {
+                sums[8 * i + j] += of_step[8 * i + j] * (scales[j / 4 * 2 + j % 2] * factor);
+            }
         }
     });
-    if (params.takes_turns && warpgroup == 0) {
-        turns.await();
-    }
     if (scales_at_end) {
 #pragma unroll
         for (int i = 0; i < Rows / 2; ++i) {
@@ -90,23 +61,33 @@ __device__ __forceinline__ void multiply_fp8(const StreamingParams& params, int 
 template <class T, class Widen, int Rows>
 __device__ __forceinline__ void multiply_widened(const StreamingParams& params, int steps, StageCursor& stages,
                                                  const WindowReader& windows, std::array<float, Rows / 2>& sums) {
+    // Reads of shared memory wait behind those of the products, so they go first if there are registers for them.
+    constexpr int chunks_at_once = Rows == tallest_short_tile ? 1 : chunks_per_step;
     std::array<std::array<std::uint32_t, 16>, 2> operands;
     int previous = 0;
     windows.for_each_step<Widen::loop>(steps, [&](SlotAddresses slots, bool is_first) __attribute__((always_inline)) {
         uint4 scales = slots.weights(0);
-        const std::uint32_t weights = stages.own_address();
         stages.wait_until_full();
+        const std::uint32_t stage = stages.own_address();
+        std::array<typename Widen::Stored, chunks_at_once> stored;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
+        for (int chunk = 0; chunk < chunks_per_step; ++chunk) {
+            const int half = chunk / 2;
 #pragma unroll
-            for (int chunk = 2 * half; chunk < 2 * half + 2; ++chunk) {
-                if (chunk > 0 && slots_per_step(Widen::loop) > 1) {
-                    scales = slots.weights(chunk);
-                }
-                Widen::widen(weights, chunk, scales, &operands[half][chunk % 2 * 8]);
+            for (int i = 0; i < chunks_at_once && chunk % chunks_at_once == 0; ++i) {
+                stored[i] = Widen::read(stage, chunk + i);
+            }
+            if (chunk > 0 && slots_per_step(Widen::loop) > 1) {
+                scales = slots.weights(chunk);
+            }
+            Widen::widen(stored[chunk % chunks_at_once], 0, scales, &operands[half][chunk % 2 * 8]);
+            Widen::widen(stored[chunk % chunks_at_once], 1, scales, &operands[half][chunk % 2 * 8 + 4]);
+            if (chunk % 2 == 0) {
+                continue;
             }
             pin_operands<16>(operands[half].data());
-            const std::uint32_t input = weights + panel_columns * weight_step_bytes(Widen::loop) + half * params.tile_rows * box_row_bytes;
+            const std::uint32_t input =
+                stage + panel_columns * weight_step_bytes(Widen::loop) + half * params.tile_rows * box_row_bytes;
             begin_products();
 #pragma unroll
             for (int part = 0; part < 4; ++part) {

@@ -83,8 +83,6 @@ struct StreamingParams {
     StageLayout layout{};
     int tables_offset = 0;   ///< In shared memory. They follow the stages.
     bool streams_weights = false;  ///< As TileSource::streams_b.
-    int sharers = 1;  ///< The blocks with neighbouring panels that load the input for each other: 1, 2 or 4.
-    bool takes_turns = false;
     int splits = 1;
     std::array<int, most_cluster_blocks + 1> first_steps{};  ///< Of each split, and the end.
 

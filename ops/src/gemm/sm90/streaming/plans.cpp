@@ -71,7 +71,7 @@ public:
 
     std::string_view name() const override { return "hopper-quantized"; }
     int variant() const override {
-        return ((config_.tile_rows * 16 + config_.splits) * 8 + config_.sharers) * 2 + (config_.shares_sm ? 1 : 0);
+        return (config_.tile_rows * 16 + config_.splits) * 2 + (config_.shares_sm ? 1 : 0);
     }
     void run(const GemmProblem& problem, Stream& stream) const override {
         launch_streaming(streamed_form(problem), config_, stream);
@@ -85,29 +85,24 @@ private:
 double estimate_streaming(const StreamedProduct& product, StreamingLoop loop, const StreamingConfig& config,
                           const GpuLimits& gpu) {
     constexpr double memory_rate = 2.9e6;  // Bytes in a microsecond.
-    constexpr double l2_rate = 5.5e6;
     const bool is_fp8 = loop == StreamingLoop::fp8;
     const double rows = config.tile_rows;
-    const double step = is_fp8 ? std::max(0.2, 0.1 + 0.0028 * rows) : std::max(0.28 + 0.003 * rows, 0.0055 * rows);
-    const std::int64_t clusters = most_row_tiles(product.groups, config.tile_rows) * ceil_div(product.axes.n.units, config.sharers);
-    const int cluster_size = config.splits * config.sharers;
-    const auto waves = static_cast<double>(ceil_div(clusters, gpu.clusters[cluster_size]));
+    const double step = is_fp8 ? 0.25 + 0.003 * rows : std::max(0.38 + 0.0025 * rows, 0.0053 * rows);
+    const std::int64_t tiles = most_row_tiles(product.groups, config.tile_rows) * product.axes.n.units;
+    const auto waves = static_cast<double>(ceil_div(tiles, gpu.clusters[config.splits]));
     // Two blocks on an SM fill each other's waits. Few blocks of half an SM may still come to share one.
-    const bool is_sparse = 2 * clusters * cluster_size <= gpu.sms;
-    const double slowdown = !config.shares_sm ? waves : waves > 1 ? 0.9 * waves : is_sparse ? 1.4 : 1;
+    const bool is_sparse = 2 * tiles * config.splits <= gpu.sms;
+    const double slowdown = !config.shares_sm ? waves : waves > 1 ? 0.9 * waves : is_sparse ? 1.3 : 1;
     const double multiplying = slowdown * ceil_div(product.steps(), config.splits) * step;
+    const double reading =
+        static_cast<double>(product.axes.n.units) * product.steps() * panel_columns * weight_step_bytes(loop) / memory_rate;
 
-    const double weight_bytes = static_cast<double>(product.steps()) * panel_columns * weight_step_bytes(loop);
-    const double input_bytes = static_cast<double>(product.steps()) * input_step_boxes(loop) * rows * box_row_bytes;
-    const double from_l2 = static_cast<double>(clusters) * (config.sharers * weight_bytes + input_bytes) / l2_rate;
-    const double from_memory = product.axes.n.units * weight_bytes / memory_rate;
-
-    // A block of half an SM starts beside the previous kernel, unless that has filled both halves.
-    const bool starts_early = config.shares_sm && waves <= 1;
-    const double start = is_fp8 ? (config.shares_sm ? 2.5 : 2) : starts_early ? 1 : 4;
+    // A block of half an SM starts beside the previous kernel, unless that has filled both halves. An FP8 input
+    // comes from a small kernel, beside which any block starts.
+    const double start = is_fp8 ? (config.shares_sm ? 2.5 : 2) : config.shares_sm && waves <= 1 ? 1 : 4;
     const double end = 1 + rows * (config.splits > 1 ? 0.02 : 0.012);
-    const double longest = std::max({multiplying, from_l2, from_memory});
-    return longest + 0.1 * (multiplying + from_l2) + start + (config.shares_sm ? 1 : waves) * end + 0.1 * cluster_size;
+    return std::max(multiplying, reading) + 0.3 * multiplying + start + (config.shares_sm ? 1 : waves) * end +
+           0.1 * config.splits;
 }
 
 }  // namespace
@@ -121,7 +116,6 @@ std::vector<StreamingConfig> streaming_configs_for(const GemmProblem& problem, c
     if (!loop) {
         return {};
     }
-    constexpr int prefetched_steps = 3;  // More would hold up the previous kernel's last loads.
     std::vector<StreamingConfig> configs;
     std::int64_t tiles_before = 0;
     for (const int rows : streaming_heights) {
@@ -131,13 +125,10 @@ std::vector<StreamingConfig> streaming_configs_for(const GemmProblem& problem, c
             (*loop == StreamingLoop::fp8 && rows > tallest_fp8_tile)) {
             continue;
         }
-        for (const int sharers : {1, 2, 4}) {
-            const bool may_share = sharers == 1 || (rows >= 32 && rows % (8 * sharers) == 0);
-            for (int splits = 1; may_share && splits <= std::min(product.steps(), most_cluster_blocks / sharers); ++splits) {
-                for (const bool shares_sm : {false, true}) {
-                    if (gpu.clusters[splits * sharers] > 0 && (!shares_sm || rows <= tallest_short_tile)) {
-                        configs.push_back({rows, splits, shares_sm, prefetched_steps, sharers});
-                    }
+        for (int splits = 1; splits <= std::min(product.steps(), most_cluster_blocks); ++splits) {
+            for (const bool shares_sm : {false, true}) {
+                if (gpu.clusters[splits] > 0 && (!shares_sm || rows <= tallest_short_tile)) {
+                    configs.push_back({rows, splits, shares_sm});
                 }
             }
         }

@@ -177,7 +177,8 @@ private:
         const float* source = params_.input_scales.address<float>(tile_.first_row + place_in(0), step);
 #pragma unroll 1
         for (int row = place_in(0); row < tile_.rows; row += rows_at_once) {
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * row), "l"(source) : "memory");
+            const int in_slot = (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;  // As SlotAddresses::inputs() reads.
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * in_slot), "l"(source) : "memory");
             source += rows_at_once * params_.input_scales.row_stride;
         }
     }
@@ -194,8 +195,11 @@ struct SlotAddresses {
         return read_shared_packet(of_weights + slot * weight_slot_bytes);
     }
 
+    /// The f32 scales of the four rows of input that the thread has among 16, from row 16 * `index` on.
+    __device__ __forceinline__ uint4 inputs(int index) const { return read_shared_packet(of_input + index * 64); }
+
     std::uint32_t of_weights;
-    std::uint32_t of_input;  ///< The scales of the thread's first two rows of input.
+    std::uint32_t of_input;
 };
 
 /// A math warp's end.
@@ -208,7 +212,7 @@ struct WindowReader {
         for (unsigned index = 0, step = 0; step < static_cast<unsigned>(steps); ++index) {
             const std::uint32_t window = first_window + index % 2 * window_bytes(Loop, params.tile_rows);
             SlotAddresses slots{window + threadIdx.x / 4 * 16,
-                                window + window_slots * weight_slot_bytes + threadIdx.x % 4 * 8};
+                                window + window_slots * weight_slot_bytes + threadIdx.x % 4 * 16};
             barriers.full[index % 2].wait(index / 2 % 2);
             const unsigned end = min(step + steps_per_window, static_cast<unsigned>(steps));
 #pragma unroll 1

@@ -1,28 +1,20 @@
 #pragma once
 
-// A block's one tile. The grid is (the cluster, the panels, the tiles of rows). A cluster has all the splits of
-// k for the panels that share their input.
+// A block's one tile. The grid is (the splits of k, the panels, the tiles of rows), and a cluster has all the
+// splits of a tile.
 
-#include "gemm/sm90/device/stages.cuh"
 #include "gemm/sm90/streaming/params.hpp"
 #include "kernels/support/packet_access.cuh"
 
 namespace weft::detail::sm90 {
 
 struct StreamedTile {
-    static __device__ __forceinline__ Pairing sharing_of(const StreamingParams& params) {
-        const int place = static_cast<int>(blockIdx.x) & (params.sharers - 1);
-        return {params.sharers, static_cast<int>(blockIdx.x) - place, place, false};
-    }
-
     /// With a whole warp. Groups in device memory are cut into tiles one after another, and the grid has enough
     /// for any of them: a block past the last gets no rows.
     __device__ __forceinline__ explicit StreamedTile(const StreamingParams& params)
-        : sharing(sharing_of(params)),
-          split(static_cast<int>(blockIdx.x) >> (params.sharers / 2)),
-          columns(params.n.locate(static_cast<int>(blockIdx.y) * params.sharers + sharing.place)),
-          first_step(params.first_steps[split]),
-          steps(params.first_steps[split + 1] - first_step) {
+        : columns(params.n.locate(static_cast<int>(blockIdx.y))),
+          first_step(params.first_steps[blockIdx.x]),
+          steps(params.first_steps[blockIdx.x + 1] - first_step) {
         int index = static_cast<int>(blockIdx.z);
         Range all = params.groups.bounds;
         if (params.groups.begins != nullptr) {
@@ -41,8 +33,6 @@ struct StreamedTile {
         return place;
     }
 
-    Pairing sharing;
-    int split;
     Axis::Place columns;
     int first_step;
     int steps;

@@ -5,8 +5,9 @@
 // Each of these has:
 //   loop                                    the StreamingLoop that it serves
 //   prepare(scale, zero point)              what a row's slot of a window holds
-//   widen(weights, chunk, slots, operands)  makes the eight registers of the 32 elements from 32 * chunk on.
-//                                           `slots` has those of the thread's two rows.
+//   read(stage, chunk)                      the Stored bits of the 32 elements from 32 * chunk on
+//   widen(stored, part, slots, operands)    makes the four registers of one half of those. `slots` has those of
+//                                           the thread's two rows.
 
 #include "cuda/packet.cuh"
 #include "gemm/sm90/device/stack_copies.cuh"
@@ -32,30 +33,35 @@ __device__ __forceinline__ uint4 read_shared_packet(std::uint32_t address) {
     return words;
 }
 
-/// Calls operands[i] = widen(bytes, the row's slot). `bytes` has the byte of two neighbours along k in the low half
-/// of both its halves, or with `Once` only of the first. Rows have 64 swizzled bytes.
-template <bool Once, class Widen>
-__device__ __forceinline__ void for_each_nibble_pair(std::uint32_t weights, int chunk, uint4 slots,
-                                                     std::uint32_t* operands, const Widen& widen) {
-    const std::uint32_t row = first_weight_row();
-    const std::uint32_t address = weights + row * 64 + (chunk ^ (row / 2 % 4)) * 16;
-    const std::uint32_t own_byte = Once ? 0x4440U | threadIdx.x % 4 : 0x4040U | threadIdx.x % 4 * 0x101U;
+/// Rows of 4-bit weights have 64 swizzled bytes. A lane needs one byte of each word.
+struct NibbleRows {
+    using Stored = std::array<std::array<std::uint32_t, 4>, 2>;
+
+    static __device__ __forceinline__ Stored read(std::uint32_t stage, int chunk) {
+        const std::uint32_t row = first_weight_row();
+        const std::uint32_t address = stage + row * 64 + (chunk ^ (row / 2 % 4)) * 16;
+        return bits_as<Stored>(std::array{read_shared_packet(address), read_shared_packet(address + 8 * 64)});
+    }
+
+    /// Sets each operand to widen(bytes, its row's slot). `bytes` has the lane's byte in the low half of both its
+    /// halves, or with `Once` only of the first.
+    template <bool Once, class Widen>
+    static __device__ __forceinline__ void for_each_byte(const Stored& stored, int part, uint4 slots,
+                                                         std::uint32_t* operands, const Widen& widen) {
+        const std::uint32_t own_byte = Once ? 0x4440U | threadIdx.x % 4 : 0x4040U | threadIdx.x % 4 * 0x101U;
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-        const auto words = bits_as<std::array<std::uint32_t, 4>>(read_shared_packet(address + lower * 8 * 64));
-        const uint2 slot = lower == 0 ? uint2{slots.x, slots.y} : uint2{slots.z, slots.w};
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-            operands[2 * word + lower] = widen(__byte_perm(words[word], 0, own_byte), slot);
+        for (int i = 0; i < 4; ++i) {
+            operands[i] = widen(__byte_perm(stored[i % 2][2 * part + i / 2], 0, own_byte),
+                                i % 2 == 0 ? uint2{slots.x, slots.y} : uint2{slots.z, slots.w});
         }
     }
-}
+};
 
 /// Each half keeps one nibble where it lies. In bf16 those bits are a subnormal number, or one of the first normal
 /// ones, which continue them. In f16 they become the last bits of 1024. Either way one exact multiply-add gives
 /// (the nibble - its zero point) / `unit`, and the product with the scale is rounded once.
 template <class T, StreamingLoop Loop>
-struct WidenInt4 {
+struct WidenInt4 : NibbleRows {
     static constexpr StreamingLoop loop = Loop;
     static constexpr bool is_bf16 = std::is_same_v<T, BFloat16>;
     static constexpr float unit = is_bf16 ? 64 : 1;
@@ -68,10 +74,10 @@ struct WidenInt4 {
                 is_bf16 ? pack_pair<T>(zero / -unit, zero / -unit) : pack_pair<T>(-1024 - zero, -64 - zero)};
     }
 
-    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+    static __device__ __forceinline__ void widen(const Stored& stored, int part, uint4 slots,
                                                  std::uint32_t* operands) {
         constexpr std::uint32_t factors = is_bf16 ? 0x7d007f00 : 0x2c003c00;  // 2^127 and 2^123, or 1 and 1/16.
-        for_each_nibble_pair<false>(weights, chunk, slots, operands, [](std::uint32_t bytes, uint2 slot) {
+        for_each_byte<false>(stored, part, slots, operands, [](std::uint32_t bytes, uint2 slot) {
             std::uint32_t nibbles = 0;
             asm("lop3.b32 %0, %1, 0x00f0000f, %2, 0xea;" : "=r"(nibbles) : "r"(bytes), "r"(is_bf16 ? 0 : 0x64006400));
             const PairOf<T> values = __hfma2(bits_as<PairOf<T>>(nibbles), bits_as<PairOf<T>>(std::uint32_t{factors}),
@@ -88,17 +94,17 @@ struct WidenInt4 {
 /// The three bits of an E2M1 magnitude become the last two of the exponent and the first of the mantissa.
 /// That is the value, 0.5 included, over a power of two. The scales are powers of two too.
 template <class T>
-struct WidenFp4 {
+struct WidenFp4 : NibbleRows {
     static constexpr StreamingLoop loop = StreamingLoop::fp4;
 
     static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t /*zero_point*/) {
         return {pack_pair<T>(scale, scale), 0};
     }
 
-    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+    static __device__ __forceinline__ void widen(const Stored& stored, int part, uint4 slots,
                                                  std::uint32_t* operands) {
         constexpr bool is_bf16 = std::is_same_v<T, BFloat16>;
-        for_each_nibble_pair<true>(weights, chunk, slots, operands, [](std::uint32_t byte, uint2 slot) {
+        for_each_byte<true>(stored, part, slots, operands, [](std::uint32_t byte, uint2 slot) {
             const std::uint32_t nibbles = byte * 0x1001U;  // In bits 0 to 3 and 16 to 19, among others.
             const std::uint32_t bits = is_bf16 ? (nibbles & 0x000f000fU) * 0x1040U & 0x81c081c0U
                                                : (nibbles << 9 & 0x0e000e00U) | (nibbles << 12 & 0x80008000U);
@@ -113,22 +119,29 @@ struct WidenFp4 {
 template <class T>
 struct WidenFp8 {
     static constexpr StreamingLoop loop = StreamingLoop::fp8_weights;
+    using Stored = std::array<std::uint16_t, 8>;
+
+    static __device__ __forceinline__ Stored read(std::uint32_t stage, int chunk) {
+        Stored stored;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const std::uint32_t address = stage + swizzled_place(first_weight_row(), 2 * chunk + i / 4) +
+                                          threadIdx.x % 4 * 2 + i % 2 * 8 * box_row_bytes + i / 2 % 2 * 8;
+            asm volatile("ld.shared.b16 %0, [%1];" : "=h"(stored[i]) : "r"(address));
+        }
+        return stored;
+    }
 
     static __device__ __forceinline__ uint2 prepare(float scale, std::uint32_t /*zero_point*/) {
         return {__float_as_uint(scale), 0};
     }
 
-    static __device__ __forceinline__ void widen(std::uint32_t weights, int chunk, uint4 slots,
+    static __device__ __forceinline__ void widen(const Stored& stored, int part, uint4 slots,
                                                  std::uint32_t* operands) {
-        const std::uint32_t row = first_weight_row();
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const std::uint32_t address = weights + swizzled_place(row, 2 * chunk + i / 4) +
-                                          threadIdx.x % 4 * 2 + i % 2 * 8 * box_row_bytes + i / 2 % 2 * 8;
+        for (int i = 0; i < 4; ++i) {
             std::uint32_t halves = 0;
-            asm volatile("{ .reg .b16 pair; ld.shared.b16 pair, [%1]; cvt.rn.f16x2.e4m3x2 %0, pair; }"
-                         : "=r"(halves)
-                         : "r"(address));
+            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(stored[4 * part + i]));
             const float2 values = unpack_pair<Float16>(halves);
             const float scale = __uint_as_float(i % 2 == 0 ? slots.x : slots.z);
             operands[i] = pack_pair<T>(values.x * scale, values.y * scale);
