@@ -214,6 +214,11 @@ public:
 
     bool forward_and_quantize(const NormTerms& terms, const NormedSum& job,
                               const InputQuantization& quantized, Stream& stream) const override {
+        // A kernel of its own spreads the blocks of a few rows over more SMs, which is as fast.
+        constexpr std::int64_t most_few_rows = 512;
+        if (input_block(quantized.scaling) != 0 && job.rows <= most_few_rows) {
+            return false;
+        }
         return visit_forward_type(terms, job, [&](auto type) {
             using T = decltype(type);
             constexpr bool has_kernel = is_half<T> || std::is_same_v<T, Mixed>;

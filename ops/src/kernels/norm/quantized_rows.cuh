@@ -36,6 +36,7 @@ public:
                 write_quantized(job_, at, widened(k), scale);
             }
         });
+        held_ = {};  // Frees the registers for the next row's sum.
     }
 
 private:

@@ -1,6 +1,7 @@
 #pragma once
 
 // An InputQuantization on packets that a kernel holds in registers. The bits are those of its host loop.
+// Both outputs have aligned rows, as a WorkingInput lays them out.
 
 #include <cuda_fp8.h>
 
@@ -76,17 +77,17 @@ __device__ __forceinline__ void write_quantized(const InputQuantization& job, Pa
                                                 const Packet& values, const PacketScale& scale) {
     constexpr std::int64_t block = input_block(InputScaling::block);
     if (input_block(job.scaling) == 0 ? at.column == 0 : at.column % block == 0) {
-        *job.scales.address<float>(at.row, at.column / block) = scale.scale;
+        job.scales.address<float>(at.row, 0)[at.column / block] = scale.scale;
     }
     const uint2 bytes = quantize_packet(values, scale);
-    if (job.values.aligned_rows && at.count == packet_size) {
-        *reinterpret_cast<uint2*>(job.values.address<std::uint8_t>(at.row, 0) + at.column) = bytes;
+    std::uint8_t* row = job.values.address<std::uint8_t>(at.row, 0);
+    if (at.count == packet_size) {
+        *reinterpret_cast<uint2*>(row + at.column) = bytes;
         return;
     }
 #pragma unroll 1
     for (int i = 0; i < at.count; ++i) {
-        *job.values.address<std::uint8_t>(at.row, at.column + i) =
-            static_cast<std::uint8_t>(bits_as<std::uint64_t>(bytes) >> (8 * i));
+        row[at.column + i] = static_cast<std::uint8_t>(bits_as<std::uint64_t>(bytes) >> (8 * i));
     }
 }
 
