@@ -20,7 +20,7 @@ __device__ __forceinline__ void multiply_fp8(const StreamingParams& params, int 
     sums = {};
     windows.for_each_step<StreamingLoop::fp8>(steps, [&](SlotAddresses slots, bool /*is_first*/) __attribute__((always_inline)) {
         // Reads of shared memory wait behind those of the products, so as many go first as there are registers for.
-        constexpr int early = Rows == tallest_fp8_tile ? 5 : Rows / 16;
+        constexpr int early = Rows == tallest_short_tile ? 2 : Rows == tallest_fp8_tile ? 5 : Rows / 16;
         std::array<uint4, early> input_scales;
         weight_scales = slots.weights(0);
 #pragma unroll
@@ -62,7 +62,7 @@ template <class T, class Widen, int Rows>
 __device__ __forceinline__ void multiply_widened(const StreamingParams& params, int steps, StageCursor& stages,
                                                  const WindowReader& windows, std::array<float, Rows / 2>& sums) {
     // Reads of shared memory wait behind those of the products, so they go first if there are registers for them.
-    constexpr int chunks_at_once = Rows == tallest_short_tile ? 1 : chunks_per_step;
+    constexpr int chunks_at_once = Rows == tallest_short_tile ? 1 : Rows == 32 ? 2 : chunks_per_step;
     std::array<std::array<std::uint32_t, 16>, 2> operands;
     int previous = 0;
     windows.for_each_step<Widen::loop>(steps, [&](SlotAddresses slots, bool is_first) __attribute__((always_inline)) {
