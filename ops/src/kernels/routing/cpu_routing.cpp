@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/grouped/kernels.hpp"
 #include "kernels/routing/kernels.hpp"
 
 namespace weft::detail {
@@ -17,6 +18,14 @@ public:
                 },
                 job);
         });
+    }
+
+    void compute(const RouterLogits& job, Stream& stream) const override {
+        GroupedKernels::of(stream.device())
+            .run(GroupedProduct::by_rows(Groups::single({0, job.x.size(0)}), job.weight.dtype(),
+                                         GroupedOperand::gathered(job.x), Direction::forward, {job.weight},
+                                         {}, {.d = StackedMatrix(job.logits), .bias = MatrixRef(job.bias)}),
+                 stream);
     }
 
     void move(const RowMove& job, Stream& stream) const override {

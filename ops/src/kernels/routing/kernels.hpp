@@ -34,9 +34,9 @@ public:
     /// The job has rows.
     virtual void move(const RowMove& job, Stream& stream) const = 0;
 
-    /// The order of the sums depends on the shapes alone, whatever the strides. By default this is a grouped
-    /// product, whose kernels must be loaded.
-    virtual void compute(const RouterLogits& job, Stream& stream) const;
+    /// For few logits, but at least one. The order of the sums depends on the shapes alone, whatever the
+    /// strides.
+    virtual void compute(const RouterLogits& job, Stream& stream) const = 0;
 
     /// Runs the sort that suits the number of slots.
     void sort(const SlotSort& job, Stream& stream) const;

@@ -94,13 +94,6 @@ public:
     }
 
     void compute(const RouterLogits& job, Stream& stream) const override {
-        // Past this, the few tiles of a product beat reading the operands again for every four rows.
-        // One in f32 has no tensor cores.
-        const std::int64_t most_logits = job.weight.dtype() == DType::f32 ? 1 << 19 : 1 << 14;
-        if (const std::int64_t count = job.logits.element_count(); count == 0 || count > most_logits) {
-            RoutingKernels::compute(job, stream);
-            return;
-        }
         const FewLogits few{.x = MatrixRef(job.x),
                             .weight = MatrixRef(job.weight),
                             .bias = MatrixRef(job.bias),

@@ -49,6 +49,7 @@ struct SortFewSlots {
     static constexpr int most_slots = 512;
     static constexpr int most_experts = 1024;
     static constexpr int most_chosen_tokens = ThreadBlock::size / Warp::size;
+    static constexpr int most_chosen_logits = 2048;  ///< Past this, one SM takes longer than another launch.
 
     static bool takes(const SlotSort& sort) {
         return sort.slots() <= most_slots && sort.experts <= most_experts;

@@ -1,6 +1,7 @@
 #include "layers/experts/routes.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include <weft/copy.hpp>
 #include <weft/trace_scope.hpp>
@@ -14,6 +15,10 @@ namespace {
 /// A router picks an expert once. The caller's ids may repeat one.
 std::int64_t most_rows_per_token(const RoutingRule& rule, Range held, const Routing& given) {
     return given.ids && !held.empty() ? rule.top_k : std::min(rule.top_k, held.size());
+}
+
+bool is_laid_out_as_new(const TensorView& view) {
+    return view.is_contiguous() && reinterpret_cast<std::uintptr_t>(view.data()) % 256 == 0;
 }
 
 }  // namespace
@@ -31,7 +36,6 @@ Routes::Routes(const Tokens& tokens, const RoutingRule& rule, const MoeSizes& si
       loads_({rule.experts}, DType::i32, stream),
       offsets_({sizes.experts.size() + 1}, DType::i32, stream),
       bounds_({2, sizes.experts.size()}, DType::i32, stream) {
-    GroupedKernels::of(stream.device());
     RoutingKernels::of(stream.device());
     if (!given.weights) {
         logits_ = Tensor({own_tokens().size(), rule.experts}, DType::f32, stream);
@@ -63,25 +67,33 @@ TensorView Routes::shared_weights() const {
 void Routes::compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
                             GemmPolicy policy, Stream& stream) const {
     constexpr std::int64_t few_logits = 8192;
-    // Ranks that hold the same token must choose the same experts, but a GEMM's order of summation follows
-    // from each rank's own strides and timings.
-    const bool must_agree = tokens_.group().size() > 1 && !is_gathered();
-    if (must_agree || logits.element_count() <= few_logits) {
-        RoutingKernels::of(stream.device()).compute({x, router.weight, router.bias, logits}, stream);
+    if (logits.element_count() <= few_logits) {
+        if (logits.element_count() > 0) {
+            RoutingKernels::of(stream.device()).compute({x, router.weight, router.bias, logits}, stream);
+        }
         return;
     }
-    // An f32 router is not rounded to the working type.
+    // Ranks that hold the same token must choose the same experts for it. So each solves the same problem:
+    // untuned, and laid out alike.
+    const bool must_agree = tokens_.group().size() > 1 && !is_gathered();
+    policy.tune = policy.tune && !must_agree;
     policy.allow_tf32 = false;
-    Tensor widened;
-    if (router.weight.dtype() != x.dtype()) {
-        widened = Tensor(x.shape(), DType::f32, stream);
-        copy(x, widened, stream);
-    }
-    PreparedGemm({.a = Operand(widened ? widened : x),
-                  .b = Operand(router.weight.transposed()),
-                  .d = Output{logits, LinearEpilogue{.bias = router.bias}},
-                  .policy = policy},
-                 stream)
+    std::array<Tensor, 3> copies;
+    const auto staged = [&](const TensorView& view, DType dtype, Tensor& room) -> const TensorView& {
+        if (!view || (view.dtype() == dtype && (!must_agree || is_laid_out_as_new(view)))) {
+            return view;
+        }
+        room = Tensor(view.shape(), dtype, stream);
+        copy(view, room, stream);
+        return room;
+    };
+    const DType dtype = router.weight.dtype();  // An f32 router is not rounded to the working type.
+    PreparedGemm(
+        {.a = Operand(staged(x, dtype, copies[0])),
+         .b = Operand(staged(router.weight, dtype, copies[1]).transposed()),
+         .d = Output{logits, LinearEpilogue{.bias = staged(router.bias, router.bias.dtype(), copies[2])}},
+         .policy = policy},
+        stream)
         .run(stream);
 }
 
@@ -126,6 +138,7 @@ bool Routes::is_gathered() const {
 
 bool Routes::sorts_with_choice() const {
     return !is_gathered() && tokens_.total() <= SortFewSlots::most_chosen_tokens &&
+           tokens_.total() * rule_.experts <= SortFewSlots::most_chosen_logits &&
            SortFewSlots::takes(slot_sort());
 }
 

@@ -43,7 +43,7 @@ TEST_CASE("Peer memory moves only the tokens that a rank needs", "[moe][peer]") 
         const auto term_of = [&, rows = total, columns = width](int source) {
             return random_integers(rows, columns, -9, 9, 100 * seed + source);
         };
-        const auto tokens = detail::Tokens::of_whole(detail::Check("test"), world(),
+        const auto tokens = detail::Tokens::of_whole(detail::Check("test", device()), world(),
                                                      {detail::Spread::scattered}, "ids", on_ids);
         const detail::TokenNeeds needs(tokens, on_ids, Partition::balanced(std::int64_t{2} * ranks, ranks));
         detail::OverlapRequest request(Overlap::peer);

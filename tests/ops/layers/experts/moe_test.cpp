@@ -95,6 +95,34 @@ TEST_CASE("Routing works with enough tokens for the router to be a GEMM", "[moe]
     }
 }
 
+TEST_CASE("Ranks that hold the same tokens route them alike, whatever their strides",
+          "[moe][routing][layers]") {
+    constexpr std::int64_t tokens = 8200;  // Enough for the shared expert's router to be a GEMM too.
+    Stream stream = device().make_stream();
+    MoeOptions options = qwen2_like();
+    options.features = 136;
+    options.dtype = DType::bf16;
+    options.router_bias = true;
+    ParallelMoe layer(world(), options);
+    const Matrix x = random_matrix(tokens, options.features, options.dtype, 1);
+    const GuardedTensor y(x.shape(), options.dtype, stream);
+    const auto weights_in = [&](const Layout& layout) {
+        const Tensor weights({tokens, options.routing.top_k}, DType::f32, stream);
+        layer.forward(GuardedTensor(x, options.dtype, stream, layout), y, stream,
+                      {.sequence_parallel = false, .inference = true}, {.chosen_weights = weights});
+        return download(weights, stream);
+    };
+    const Matrix usual = weights_in({});
+    if (world().size() > 1) {
+        CHECK(matches(weights_in({.column_major = true, .offset = 1}), usual, exact));
+    }
+    const ParallelMoe whole(Group::alone(device()), options);
+    const Range last{tokens - 9, tokens};
+    const MoeResults expected =
+        moe_reference(options, parameters_of(whole, stream), {x.rows(last), x.rows(last)});
+    CHECK(matches(y.rows(last), expected.y, tolerance(options.dtype, 5 + world().size()), stream));
+}
+
 TEST_CASE("The choice of experts has the same bits alone as in one launch with the sort",
           "[moe][routing][layers]") {
     Stream stream = device().make_stream();
