@@ -79,13 +79,13 @@ void Routes::compute_logits(const TensorView& x, const LinearTensors& router, co
     policy.tune = policy.tune && !must_agree;
     policy.allow_tf32 = false;
     std::array<Tensor, 3> copies;
-    const auto staged = [&](const TensorView& view, DType dtype, Tensor& room) -> const TensorView& {
+    const auto staged = [&](const TensorView& view, DType dtype, Tensor& room) -> TensorView {
         if (!view || (view.dtype() == dtype && (!must_agree || is_laid_out_as_new(view)))) {
             return view;
         }
         room = Tensor(view.shape(), dtype, stream);
         copy(view, room, stream);
-        return room;
+        return static_cast<const TensorView&>(room);
     };
     const DType dtype = router.weight.dtype();  // An f32 router is not rounded to the working type.
     PreparedGemm(
