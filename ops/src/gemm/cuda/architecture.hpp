@@ -25,7 +25,8 @@ public:
     /// For a simplified problem with no empty axis. The plans borrow this.
     virtual Offer offer(const GemmProblem& problem, const Device& device) = 0;
 
-    /// For a product that is not empty. Returns false, having queued nothing, if it does not suit the kernels.
+    /// For a product that is not empty. Returns false, having queued nothing, if it does not suit the
+    /// kernels.
     virtual bool run(const GroupedProduct& product, Stream& stream) = 0;
 };
 

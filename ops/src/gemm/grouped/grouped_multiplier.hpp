@@ -5,7 +5,8 @@
 
 namespace weft::detail {
 
-/// Runs grouped products on the kernels of the GPU's architecture where they suit, and else on the portable ones.
+/// Runs grouped products on the kernels of the GPU's architecture where they suit, and else on the portable
+/// ones.
 class GroupedMultiplier {
 public:
     /// It may load kernels, as PerDevice::of() says.

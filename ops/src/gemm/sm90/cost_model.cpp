@@ -109,12 +109,13 @@ double estimate_microseconds(const GemmProblem& problem, const Config& config, c
     const Load load = config.splits_k() ? split_load(problem, config, axes, gpu)
                                         : persistent_load(problem, config, axes, gpu);
     const double common_bytes = load.common_rows * box_row_bytes;
-    const double step = overlapped({step_per_row * load.common_rows * (load.doubles_up ? 2 : 1),
-                                    (own_bytes + common_bytes) / sm_rate * (load.doubles_up ? 2.8 : 1),
-                                    load.blocks * (own_bytes / l2_rate_for_b / (load.shares_b ? 2 : 1) +
-                                                   common_bytes / l2_rate_for_a * (load.shares_b ? 2 : 1)),
-                                    load_latency / layout_for(epilogue_kind(problem, config), config, load.common_rows).stages},
-                                   6);
+    const double step = overlapped(
+        {step_per_row * load.common_rows * (load.doubles_up ? 2 : 1),
+         (own_bytes + common_bytes) / sm_rate * (load.doubles_up ? 2.8 : 1),
+         load.blocks * (own_bytes / l2_rate_for_b / (load.shares_b ? 2 : 1) +
+                        common_bytes / l2_rate_for_a * (load.shares_b ? 2 : 1)),
+         load_latency / layout_for(epilogue_kind(problem, config), config, load.common_rows).stages},
+        6);
     const double bytes_of_b = static_cast<double>(axes.n.units) * axes.k.units * boxes_per_panel *
                               axes.box_columns() * box_row_bytes;
     const double reading = bytes_of_b / memory_rate * (load.reads_of_b > 1 ? 1.19 : 1);

@@ -187,7 +187,8 @@ private:
 
 Sm90Kernels::Sm90Kernels(const Device& device)
     : limits_{.sms = gpu_attribute(cudaDevAttrMultiProcessorCount, device)}, counters_(device) {
-    for (const std::vector<KernelRow>& part : {grouped_kernels(), activation_kernels(), wide_kernels(), split_kernels()}) {
+    for (const std::vector<KernelRow>& part :
+         {grouped_kernels(), activation_kernels(), wide_kernels(), split_kernels()}) {
         table_.insert(table_.end(), part.begin(), part.end());
     }
     for (const KernelRow& row : table_) {

@@ -26,8 +26,9 @@ constexpr std::int64_t largest_mapped_stride = std::int64_t{1} << 38;
 
 template <std::size_t Rank>
 CUtensorMap encode_map(CUtensorMapDataType type, const void* data, const std::array<cuuint64_t, Rank>& sizes,
-                       const std::array<cuuint64_t, Rank - 1>& strides, const std::array<cuuint32_t, Rank>& box,
-                       CUtensorMapSwizzle swizzle, const Device& device) {
+                       const std::array<cuuint64_t, Rank - 1>& strides,
+                       const std::array<cuuint32_t, Rank>& box, CUtensorMapSwizzle swizzle,
+                       const Device& device) {
     static auto* const encode =
         require_driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled", device);
     const std::array<cuuint32_t, 3> steps{1, 1, 1};
@@ -93,8 +94,8 @@ CUtensorMap make_map(const TensorView& operand, int box_rows, const Device& devi
     const auto stride_bytes = static_cast<cuuint64_t>(stride * size_of(rows.dtype()));
     const CUtensorMapDataType type =
         rows.dtype() == DType::bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-    return encode_map<2>(type, rows.data(), sizes, {stride_bytes}, {box_size, static_cast<cuuint32_t>(box_rows)},
-                         CU_TENSOR_MAP_SWIZZLE_128B, device);
+    return encode_map<2>(type, rows.data(), sizes, {stride_bytes},
+                         {box_size, static_cast<cuuint32_t>(box_rows)}, CU_TENSOR_MAP_SWIZZLE_128B, device);
 }
 
 bool ByteStack::can_be_mapped() const {
@@ -102,8 +103,8 @@ bool ByteStack::can_be_mapped() const {
         return size > 0 && size <= largest_mapped_size &&
                (size == 1 || (stride > 0 && stride % 16 == 0 && stride <= largest_mapped_stride));
     };
-    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && suits(row_bytes, 16) && suits(rows, row_stride) &&
-           suits(matrices, matrix_stride);
+    return reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && suits(row_bytes, 16) &&
+           suits(rows, row_stride) && suits(matrices, matrix_stride);
 }
 
 CUtensorMap make_map(const ByteStack& stack, int box_width, int box_rows, const Device& device) {
@@ -116,7 +117,8 @@ CUtensorMap make_map(const ByteStack& stack, int box_width, int box_rows, const 
                           static_cast<cuuint64_t>(stack.matrices)},
                          {stride(stack.rows, stack.row_stride), stride(stack.matrices, stack.matrix_stride)},
                          {static_cast<cuuint32_t>(box_width), static_cast<cuuint32_t>(box_rows), 1},
-                         box_width == box_row_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, device);
+                         box_width == box_row_bytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                         device);
 }
 
 void retarget_map(CUtensorMap& map, const TensorView& operand, const Device& device) {

@@ -7,8 +7,8 @@
 
 namespace weft::detail {
 
-/// Copies each token to its sorted rows. An item is one piece of a token, which is read once, and only if this
-/// rank has a row for it.
+/// Copies each token to its sorted rows. An item is one piece of a token, which is read once, and only if
+/// this rank has a row for it.
 struct SpreadRows {
     static constexpr int lanes = 1;
 
@@ -16,7 +16,8 @@ struct SpreadRows {
 
     WEFT_HOST_DEVICE void operator()(std::int64_t item) const {
         const std::int64_t pieces = ceil_div(width, piece_size);
-        const auto at = PiecePosition::within(width, tokens.begin + item / pieces, item % pieces * piece_size);
+        const auto at =
+            PiecePosition::within(width, tokens.begin + item / pieces, item % pieces * piece_size);
         std::int64_t slot = 0;
         while (slot < top_k && rows[at.row][slot] < 0) {
             ++slot;

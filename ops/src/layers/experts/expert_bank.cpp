@@ -53,7 +53,8 @@ Groups ExpertBank::groups_of(Range tokens, Stream& stream) const {
 
 bool ExpertBank::sorts_rows() const {
     constexpr std::int64_t least_mean_rows = 192;
-    return !is_shared_ && all_tokens_.size() * routes_.rule().top_k >= least_mean_rows * routes_.rule().experts;
+    return !is_shared_ &&
+           all_tokens_.size() * routes_.rule().top_k >= least_mean_rows * routes_.rule().experts;
 }
 
 TensorView ExpertBank::sorted_rows() const {

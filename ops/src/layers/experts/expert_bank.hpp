@@ -36,8 +36,8 @@ public:
     /// Whether it copies tokens to their rows before a GEMM, and does not gather them as they load. That pays
     /// where the experts have so many rows that the tensor cores, and not the weights' memory, set the pace.
     bool sorts_rows() const;
-    /// Makes room for the results of contract() or input_gradient(). Before and after those are wanted, it holds
-    /// the sorted rows, so a bank that sorts_rows() always needs it.
+    /// Makes room for the results of contract() or input_gradient(). Before and after those are wanted, it
+    /// holds the sorted rows, so a bank that sorts_rows() always needs it.
     void allocate_results(DType dtype, Stream& stream);
     /// [rows, features]
     const TensorView& results() const { return results_; }

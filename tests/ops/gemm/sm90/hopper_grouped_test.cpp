@@ -58,8 +58,9 @@ Tensor random_tensor(const Shape& shape, DType dtype, std::uint64_t seed, Stream
 
 /// Runs describe(results) on Hopper's kernels and on the portable one, and compares each of the results.
 template <class Describe>
-void check_against_portable(detail::sm90::Sm90Kernels& kernels, const std::vector<std::pair<Shape, DType>>& results,
-                            const Tolerance& allowed, Stream& stream, const Describe& describe) {
+void check_against_portable(detail::sm90::Sm90Kernels& kernels,
+                            const std::vector<std::pair<Shape, DType>>& results, const Tolerance& allowed,
+                            Stream& stream, const Describe& describe) {
     std::vector<GuardedTensor> own;
     std::vector<GuardedTensor> portable;
     for (const auto& [shape, dtype] : results) {
@@ -87,9 +88,9 @@ TEST_CASE("a group's rows have the same bits among few rows as among many", "[gp
         const Tensor bias = random_tensor({loads.count, 328}, DType::f32, 4, stream);
         for (const auto kind : {GroupedEpilogue::Kind::linear, GroupedEpilogue::Kind::activation}) {
             const auto product = [&](const TensorView& d) {
-                return GroupedProduct::by_rows(loads.groups(), dtype, GroupedOperand::gathered(x, loads.order),
-                                               Direction::forward, {up}, {gate},
-                                               {.kind = kind, .d = StackedMatrix(d), .bias = MatrixRef(bias)});
+                return GroupedProduct::by_rows(
+                    loads.groups(), dtype, GroupedOperand::gathered(x, loads.order), Direction::forward, {up},
+                    {gate}, {.kind = kind, .d = StackedMatrix(d), .bias = MatrixRef(bias)});
             };
             const GuardedTensor tiled({loads.rows, 328}, dtype, stream, by_rows);
             const GuardedTensor streamed({loads.rows, 328}, dtype, stream, by_rows);
@@ -117,13 +118,15 @@ TEST_CASE("the backward products of experts match the portable kernel's", "[gpu]
         const Tensor row_weights = random_tensor({loads.rows, 1}, DType::f32, 5, stream);
         const GroupedOperand gathered = GroupedOperand::gathered(dy, loads.order);
         for (const detail::ExpertActivation& activation :
-             {detail::ExpertActivation(Activation::swiglu, std::nullopt), {Activation::swiglu, SwigluClamp{.limit = 1.25F}},
+             {detail::ExpertActivation(Activation::swiglu, std::nullopt),
+              {Activation::swiglu, SwigluClamp{.limit = 1.25F}},
               {Activation::gelu, std::nullopt}}) {
             const bool gated = is_gated(activation.kind);
             std::vector<std::pair<Shape, DType>> results(gated ? 4 : 3, {z.shape(), dtype});
             results[0] = {{loads.rows, 3}, DType::f32};
             check_against_portable(kernels, results, allowed, stream, [&](const auto& to) {
-                return GroupedProduct::by_rows(loads.groups(), dtype, gathered, Direction::backward, {down}, {},
+                return GroupedProduct::by_rows(loads.groups(), dtype, gathered, Direction::backward, {down},
+                                               {},
                                                {.kind = GroupedEpilogue::Kind::gradient,
                                                 .activation = activation,
                                                 .d = StackedMatrix(to[1]),
@@ -139,19 +142,23 @@ TEST_CASE("the backward products of experts match the portable kernel's", "[gpu]
         const Tensor up = random_tensor({loads.count, hidden, width}, dtype, 6, stream, 0.05F);
         const Tensor gate = random_tensor(up.shape(), dtype, 7, stream, 0.05F);
         check_against_portable(kernels, {{{loads.rows, width}, dtype}}, allowed, stream, [&](const auto& to) {
-            GroupedProduct product = GroupedProduct::by_rows(loads.groups(), dtype, GroupedOperand::gathered(z),
-                                                             Direction::backward, {up}, {gate}, {.d = StackedMatrix(to[0])});
+            GroupedProduct product =
+                GroupedProduct::by_rows(loads.groups(), dtype, GroupedOperand::gathered(z),
+                                        Direction::backward, {up}, {gate}, {.d = StackedMatrix(to[0])});
             product.add_term(GroupedOperand::gathered(g));
             return product;
         });
 
         const GroupedOperand in_order = GroupedOperand::gathered(z);
-        const auto check_along_k = [&](const GroupedOperand& a, const GroupedOperand& b, std::int64_t m, std::int64_t n) {
+        const auto check_along_k = [&](const GroupedOperand& a, const GroupedOperand& b, std::int64_t m,
+                                       std::int64_t n) {
             for (const DType result : {dtype, DType::f32}) {
                 CAPTURE(m, n, to_string(result));
-                check_against_portable(kernels, {{{loads.count, m, n}, result}}, tolerance(result, 3), stream, [&](const auto& to) {
-                    return GroupedProduct::along_k(loads.groups(), dtype, a, b, to[0], false);
-                });
+                check_against_portable(kernels, {{{loads.count, m, n}, result}}, tolerance(result, 3), stream,
+                                       [&](const auto& to) {
+                                           return GroupedProduct::along_k(loads.groups(), dtype, a, b, to[0],
+                                                                          false);
+                                       });
             }
         };
         check_along_k(gathered, in_order, width, hidden);
@@ -160,7 +167,8 @@ TEST_CASE("the backward products of experts match the portable kernel's", "[gpu]
     }
 }
 
-TEST_CASE("quantised experts match the portable kernel's at every height", "[gpu][hopper][grouped][quantized]") {
+TEST_CASE("quantised experts match the portable kernel's at every height",
+          "[gpu][hopper][grouped][quantized]") {
     Stream stream = stream_on_hopper();
     detail::sm90::Sm90Kernels kernels(device());
     constexpr std::int64_t experts = 5;
@@ -173,16 +181,18 @@ TEST_CASE("quantised experts match the portable kernel's at every height", "[gpu
             CAPTURE(name, mean, to_string(dtype));
             const LoadedGroups loads({1, 0, 3 * mean, mean, mean - 1}, stream);
             const Tensor x = random_tensor({LoadedGroups::stored, width}, dtype, 1, stream);
-            const StoredWeight stored(RandomWeight(weight_format(name), {experts * hidden, width}, dtype, 2).stored, stream);
+            const StoredWeight stored(
+                RandomWeight(weight_format(name), {experts * hidden, width}, dtype, 2).stored, stream);
             const auto stacked = [&](const TensorView& matrix) {
                 return matrix ? matrix.reshaped({experts, matrix.size(0) / experts, matrix.size(1)}) : matrix;
             };
             const detail::StackedWeight weight{stacked(stored.values), stored.format, stacked(stored.scales),
                                                stacked(stored.zero_points)};
-            check_against_portable(kernels, {{{loads.rows, hidden}, dtype}}, tolerance(dtype, 3).at_scale(1), stream,
-                                   [&](const auto& to) {
-                                       return GroupedProduct::by_rows(loads.groups(), dtype, GroupedOperand::gathered(x, loads.order),
-                                                                      Direction::forward, weight, {}, {.d = StackedMatrix(to[0])});
+            check_against_portable(kernels, {{{loads.rows, hidden}, dtype}}, tolerance(dtype, 3).at_scale(1),
+                                   stream, [&](const auto& to) {
+                                       return GroupedProduct::by_rows(
+                                           loads.groups(), dtype, GroupedOperand::gathered(x, loads.order),
+                                           Direction::forward, weight, {}, {.d = StackedMatrix(to[0])});
                                    });
         }
     }

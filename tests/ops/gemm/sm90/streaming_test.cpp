@@ -21,7 +21,11 @@ std::vector<WeightFormat> streamed_formats() {
         weight_format("fp8-block"),
         weight_format("int4"),
         weight_format("mxfp4"),
-        {.type = fp8, .block_out = 64, .block_in = 256, .scale_dtype = DType::u8, .input = InputScaling::block},
+        {.type = fp8,
+         .block_out = 64,
+         .block_in = 256,
+         .scale_dtype = DType::u8,
+         .input = InputScaling::block},
         {.type = fp8, .block_out = 128, .block_in = 128, .scale_dtype = DType::bf16},
         {.type = fp8, .block_out = 48, .block_in = 384},
         {.type = int4, .block_out = 1, .block_in = 32, .scale_dtype = DType::f16},
@@ -33,8 +37,8 @@ std::vector<WeightFormat> streamed_formats() {
 constexpr Layout whole_packets{.padding = 1, .stride_multiple = 16};
 
 /// Checks a gated activation or a linear epilogue in each configuration of one height. Returns how many ran.
-int check_streaming(const detail::sm90::GpuLimits& gpu, const WeightFormat& format, GemmSize size, DType dtype,
-                    int tile_rows, bool is_gated, Stream& stream) {
+int check_streaming(const detail::sm90::GpuLimits& gpu, const WeightFormat& format, GemmSize size,
+                    DType dtype, int tile_rows, bool is_gated, Stream& stream) {
     Matrix x = random_matrix(size.m, size.k, dtype, 1);
     const GuardedTensor plain(x, dtype, stream, by_rows);
     std::optional<QuantizedTokens> tokens;
@@ -74,7 +78,8 @@ int check_streaming(const detail::sm90::GpuLimits& gpu, const WeightFormat& form
 
 }  // namespace
 
-TEST_CASE("the streaming kernel is right in every format and height, at ragged edges", "[gpu][hopper][quantized]") {
+TEST_CASE("the streaming kernel is right in every format and height, at ragged edges",
+          "[gpu][hopper][quantized]") {
     Stream stream = stream_on_hopper();
     const detail::sm90::Sm90Kernels kernels(device());
     std::size_t turn = 0;
@@ -85,7 +90,8 @@ TEST_CASE("the streaming kernel is right in every format and height, at ragged e
             const bool is_gated = turn / 2 % 2 == 0;
             ++turn;
             for (const DType dtype : half_types) {
-                if (!my_turn() || (format.input != InputScaling::none && rows > detail::sm90::tallest_fp8_tile)) {
+                if (!my_turn() ||
+                    (format.input != InputScaling::none && rows > detail::sm90::tallest_fp8_tile)) {
                     continue;
                 }
                 CAPTURE(detail::describe(format), rows, size.m, to_string(dtype), is_gated);
@@ -93,6 +99,29 @@ TEST_CASE("the streaming kernel is right in every format and height, at ragged e
             }
         }
     }
+}
+
+TEST_CASE("the streaming kernel keeps within the SMs that it may take", "[gpu][hopper][quantized]") {
+    Stream stream = stream_on_hopper();
+    const detail::sm90::Sm90Kernels kernels(device());
+    const StoredWeight weight(RandomWeight(weight_format("int4"), {512, 1024}, DType::bf16, 1).stored,
+                              stream);
+    const Tensor x({8, 1024}, DType::bf16, stream);
+    const Tensor d({8, 512}, DType::bf16, stream);
+    const auto most_splits = [&](int max_sms) {
+        int most = 0;
+        for (const detail::sm90::StreamingConfig& config :
+             detail::sm90::streaming_configs_for({.a = x,
+                                                  .b = weight.operand(DType::bf16).transposed(),
+                                                  .d = detail::Output{d},
+                                                  .policy = {.max_sms = max_sms}},
+                                                 kernels.limits())) {
+            most = std::max(most, config.splits);
+        }
+        return most;
+    };
+    CHECK(most_splits(9) == 2);  // Of four panels.
+    CHECK(most_splits(3) == 0);
 }
 
 }  // namespace weft::test

@@ -151,7 +151,8 @@ __global__ void __launch_bounds__(AnyKernel::threads, AnyKernel::blocks_per_sm)
 }
 
 /// A row of the table of kernels: one for each 16-bit type.
-template <class Tile, template <class> class Scheduler, class Epilogue, template <class> class Loop = HalfLoop>
+template <class Tile, template <class> class Scheduler, class Epilogue,
+          template <class> class Loop = HalfLoop>
 KernelRow kernel_row(TileKind tile, EpilogueKind epilogue) {
     using ForBf16 = Kernel<Tile, Loop<BFloat16>, Scheduler, Epilogue>;
     using ForF16 = Kernel<Tile, Loop<Float16>, Scheduler, Epilogue>;

@@ -12,9 +12,9 @@
 
 namespace weft::detail::sm90 {
 
-/// Pairs of blocks stay on their SMs, and claim items as they become free. So SMs that another kernel holds cost
-/// only their share, and no item waits for a block that has not started. The pair's first block claims, and
-/// tells all roles of both.
+/// Pairs of blocks stay on their SMs, and claim items as they become free. So SMs that another kernel holds
+/// cost only their share, and no item waits for a block that has not started. The pair's first block claims,
+/// and tells all roles of both.
 class ItemClaims {
 public:
     struct Shared {
@@ -83,7 +83,9 @@ public:
     __device__ __forceinline__ ClaimedTiles(const Params& params, Shared& shared)
         : ItemClaims(params, shared), params_(params) {}
 
-    __device__ __forceinline__ Pairing pairing() const { return {blocks_per_pair, 0, place(), !Tile::is_swapped}; }
+    __device__ __forceinline__ Pairing pairing() const {
+        return {blocks_per_pair, 0, place(), !Tile::is_swapped};
+    }
 
     /// While one role waits for another rank, all others wait for it. So barriers outlast the flags' own
     /// limit.

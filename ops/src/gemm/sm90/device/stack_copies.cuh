@@ -14,10 +14,11 @@ struct StackedBox {
     std::int32_t matrix;
 };
 
-#define WEFT_LOAD_STACKED_BOX(FORM, ...)                                                            \
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" FORM \
-                 ::"r"(destination), "l"(box.stack), "r"(box.dense), "r"(box.strided), "r"(box.matrix), \
-                 "r"(done.address)__VA_OPT__(, ) __VA_ARGS__                                                     \
+#define WEFT_LOAD_STACKED_BOX(FORM, ...)                                                                   \
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" FORM ::"r"( \
+                     destination),                                                                         \
+                 "l"(box.stack), "r"(box.dense), "r"(box.strided), "r"(box.matrix),                        \
+                 "r"(done.address)__VA_OPT__(, ) __VA_ARGS__                                               \
                  : "memory")
 
 __device__ __forceinline__ void load_box(std::uint32_t destination, StackedBox box, BarrierAt done) {
@@ -31,7 +32,8 @@ __device__ __forceinline__ void load_box(std::uint32_t destination, StackedBox b
 
 /// To the same place and barrier in both blocks of a cluster of two.
 __device__ __forceinline__ void load_box_for_pair(std::uint32_t destination, StackedBox box, BarrierAt done) {
-    WEFT_LOAD_STACKED_BOX(".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;", "h"(std::uint16_t{0b11}));
+    WEFT_LOAD_STACKED_BOX(".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;",
+                          "h"(std::uint16_t{0b11}));
 }
 
 #undef WEFT_LOAD_STACKED_BOX

@@ -65,8 +65,8 @@ public:
         load_common(common, done);
     }
 
-    /// For a loader that starts the copies itself, and then calls advance(). Waits as fill() does, and returns
-    /// the stage's barrier.
+    /// For a loader that starts the copies itself, and then calls advance(). Waits as fill() does, and
+    /// returns the stage's barrier.
     __device__ __forceinline__ BarrierAt await_room() const {
         wait_until_empty();
         return full(stage_);

@@ -24,7 +24,8 @@ struct Work {
     int serial;  ///< Numbers the blocks' shares of the tiles, whoever takes them. Negative for a tile's
                  ///< second half.
 
-    // Only in a grouped product. There `row_unit` is the row at which the results of the group's own matrix start.
+    // Only in a grouped product. There `row_unit` is the row at which the results of the group's own matrix
+    // start.
 
     struct Span {
         int begin;

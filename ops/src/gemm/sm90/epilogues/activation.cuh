@@ -23,7 +23,8 @@ struct ForwardEpilogue : HandedOver<120> {
 
 private:
     template <class T, class Activate>
-    static __device__ __forceinline__ void finish_piece(const PersistentParams& params, const Activate& activate, const Piece& piece,
+    static __device__ __forceinline__ void finish_piece(const PersistentParams& params,
+                                                        const Activate& activate, const Piece& piece,
                                                         HandoverReader& sums) {
         using AnySweep = std::conditional_t<Activate::has_gate, BoxSweep, PanelSweep>;
         constexpr int batch = 4;
@@ -54,9 +55,9 @@ private:
                 const int step = first + i;
                 if (i < AnySweep::steps % batch || first + batch < AnySweep::steps) {
                     store_activation<T>(activate, params.forward,
-                                              {saved_z.address(step), saved_gate.address(step),
-                                               output.address(step), params.streams_output},
-                                              z[i], gate[i], sweep.has(step));
+                                        {saved_z.address(step), saved_gate.address(step),
+                                         output.address(step), params.streams_output},
+                                        z[i], gate[i], sweep.has(step));
                 }
             }
         }

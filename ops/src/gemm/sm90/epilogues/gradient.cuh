@@ -150,8 +150,10 @@ private:
 template <class T, Activation Kind, bool Rebuilds>
 struct DenseGradients {
     template <class AnySweep, class Run>
-    __device__ __forceinline__ void finish(const Piece& piece, int /*box*/, const AnySweep& sweep, const Run& run) const {
-        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, AnySweep> gradient(params.backward, sweep);
+    __device__ __forceinline__ void finish(const Piece& piece, int /*box*/, const AnySweep& sweep,
+                                           const Run& run) const {
+        GradientSweep<PackedAccess<T>, Kind, SigmoidFor<T>, Rebuilds, AnySweep> gradient(params.backward,
+                                                                                         sweep);
         run(gradient);
         if (piece.rows.offset < piece.rows.end) {
             gradient.store_sums(params.partials,
@@ -169,8 +171,10 @@ struct GradientEpilogue : HandedOver<120> {
                                                   typename Kernel::Scheduler& scheduler) {
         visit_activation(params.activation, [&](auto kind) {
             visit_flag(static_cast<bool>(params.backward.output), [&](auto rebuilds) {
-                using Finisher = DenseGradients<typename Kernel::Element, decltype(kind)::value, decltype(rebuilds)::value>;
-                GradientSweeps<Kernel, is_gated(decltype(kind)::value)>(params, shared).run(scheduler, Finisher{params});
+                using Finisher = DenseGradients<typename Kernel::Element, decltype(kind)::value,
+                                                decltype(rebuilds)::value>;
+                GradientSweeps<Kernel, is_gated(decltype(kind)::value)>(params, shared)
+                    .run(scheduler, Finisher{params});
             });
         });
     }

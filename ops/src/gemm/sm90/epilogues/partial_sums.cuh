@@ -87,9 +87,9 @@ public:
     }
 
 private:
-    /// Where four of a row's sums are, in floats. `half` picks those of a packet. Whole lines of 128 bytes hold
-    /// the same half of neighbouring packets, since a read from another block is slow unless it fills its
-    /// lines. Within a line they are permuted, so that a warp's stores meet all banks.
+    /// Where four of a row's sums are, in floats. `half` picks those of a packet. Whole lines of 128 bytes
+    /// hold the same half of neighbouring packets, since a read from another block is slow unless it fills
+    /// its lines. Within a line they are permuted, so that a warp's stores meet all banks.
     static __device__ __forceinline__ int place(int row, int packet, int half) {
         return row * panel_columns + half * (panel_columns / 2) + (packet ^ (row & 6) ^ half) * 4;
     }
@@ -101,8 +101,8 @@ private:
         }
     }
 
-    /// Calls finish(position, sums) for this thread's packets. `sums` has the packet of each of `Boxes` boxes,
-    /// or with one, of the whole panel. Several rows' loads are in flight together.
+    /// Calls finish(position, sums) for this thread's packets. `sums` has the packet of each of `Boxes`
+    /// boxes, or with one, of the whole panel. Several rows' loads are in flight together.
     template <int Boxes, class Finish>
     __device__ __forceinline__ void for_each_packet(const SummedRows& rows, const Finish& finish) const {
         constexpr int batch = 2;
@@ -136,8 +136,8 @@ private:
 #pragma unroll
             for (int i = 0; i < batch; ++i) {
                 if (i == 0 || row + i * rows_per_step < end) {
-                    finish(PacketPosition{rows.tile_row + row + i * rows_per_step, rows.columns.offset + column,
-                                          packet_size},
+                    finish(PacketPosition{rows.tile_row + row + i * rows_per_step,
+                                          rows.columns.offset + column, packet_size},
                            sums[i]);
                 }
             }

@@ -13,9 +13,9 @@ using StepValues = std::array<float, 2>;
 template <class T, class Activate, class AnySweep>
 class WeightedGradientSweep {
 public:
-    __device__ __forceinline__ WeightedGradientSweep(const GradientMatrices& matrices, const Activate& activate,
-                                                     const AnySweep& sweep, const StepValues& weights,
-                                                     StepValues& shares)
+    __device__ __forceinline__ WeightedGradientSweep(const GradientMatrices& matrices,
+                                                     const Activate& activate, const AnySweep& sweep,
+                                                     const StepValues& weights, StepValues& shares)
         : activate_(activate),
           sweep_(sweep),
           z_gradient_(matrices.z_gradient, sweep),
@@ -25,8 +25,10 @@ public:
           weights_(weights),
           shares_(shares) {}
 
-    __device__ __forceinline__ void apply(int step, uint4 product, const SavedPacket<PackedAccess<T>>& saved) {
-        const float weight = __shfl_sync(whole_warp, step < lanes ? weights_[0] : weights_[1], step % lanes, lanes);
+    __device__ __forceinline__ void apply(int step, uint4 product,
+                                          const SavedPacket<PackedAccess<T>>& saved) {
+        const float weight =
+            __shfl_sync(whole_warp, step < lanes ? weights_[0] : weights_[1], step % lanes, lanes);
         Packet values = unpack<T>(product);
         Packet z = unpack<T>(saved.z);
         Packet gate = unpack<T>(saved.gate);
@@ -74,7 +76,8 @@ struct WeightedGradients {
     static_assert(columns_per_part == panel_columns);
 
     template <class AnySweep, class Run>
-    __device__ __forceinline__ void finish(const Piece& piece, int box, const AnySweep& sweep, const Run& run) {
+    __device__ __forceinline__ void finish(const Piece& piece, int box, const AnySweep& sweep,
+                                           const Run& run) {
         const int end = min(piece.rows.end, piece.rows.offset + block_rows);
         const auto row_of = [&](int which) {
             return piece.rows.offset + sweep.row_in_block(sweep.packet + which * AnySweep::lanes_per_row);
@@ -86,7 +89,8 @@ struct WeightedGradients {
                                  : 1.0F;
             shares[which] = 0;
         }
-        WeightedGradientSweep<T, Activate, AnySweep> gradient(params.backward, activate, sweep, weights, shares);
+        WeightedGradientSweep<T, Activate, AnySweep> gradient(params.backward, activate, sweep, weights,
+                                                              shares);
         run(gradient);
         const bool is_last = (box + 1) * AnySweep::columns == panel_columns;
         const MatrixRef& parts = params.weight_gradient_parts;
@@ -106,7 +110,8 @@ struct WeightedGradients {
 
 struct WeightedGradientEpilogue : HandedOver<120> {
     template <class Kernel>
-    static __device__ __forceinline__ void finish(const GroupedParams& params, typename Kernel::Shared& shared,
+    static __device__ __forceinline__ void finish(const GroupedParams& params,
+                                                  typename Kernel::Shared& shared,
                                                   typename Kernel::Scheduler& scheduler) {
         using T = typename Kernel::Element;
         visit_for_epilogue<T>(params.expert_activation, [&](auto activate) {

@@ -115,7 +115,8 @@ EpilogueKind place_epilogue(const GroupedProduct& product, GroupedParams& params
     params.expert_activation = epilogue.activation;
     params.forward = activation_matrices(epilogue);
     if (epilogue.kind == GroupedEpilogue::Kind::linear) {
-        return epilogue.accumulate || epilogue.d.first.dtype == DType::f32 ? EpilogueKind::add : EpilogueKind::store;
+        return epilogue.accumulate || epilogue.d.first.dtype == DType::f32 ? EpilogueKind::add
+                                                                           : EpilogueKind::store;
     }
     if (epilogue.kind == GroupedEpilogue::Kind::activation) {
         return EpilogueKind::activation;
@@ -140,7 +141,8 @@ bool has_packed_results(const GroupedProduct& product) {
                            (matrix.dtype == product.dtype || (may_be_f32 && matrix.dtype == DType::f32)));
     };
     return size_of(product.dtype) == 2 && product.n % 8 == 0 &&
-           std::max({product.n, product.k, product.groups.bounds.end, product.groups.count}) <= largest_count &&
+           std::max({product.n, product.k, product.groups.bounds.end, product.groups.count}) <=
+               largest_count &&
            (!epilogue.row_weights || epilogue.row_weights.dtype == DType::f32) &&
            std::ranges::all_of(std::array{epilogue.d.first, epilogue.z, epilogue.g, epilogue.gate_gradient,
                                           epilogue.weighted_output},
@@ -173,7 +175,8 @@ bool stream_groups(const GroupedProduct& product, const GpuLimits& gpu, Stream& 
         return false;
     }
     // Room for twice the mean, so that most groups read their weights once.
-    const std::int64_t wanted = std::min(2 * ceil_div(product.groups.most_rows, product.groups.count), product.groups.most_rows);
+    const std::int64_t wanted =
+        std::min(2 * ceil_div(product.groups.most_rows, product.groups.count), product.groups.most_rows);
     const int tallest = *loop == StreamingLoop::half ? tallest_short_tile : most_swapped_rows;
     const int rows = *std::ranges::lower_bound(streaming_heights, std::min<std::int64_t>(wanted, tallest));
     const std::int64_t row_tiles = most_row_tiles(product.groups, rows);
@@ -181,7 +184,8 @@ bool stream_groups(const GroupedProduct& product, const GpuLimits& gpu, Stream& 
         return false;
     }
     launch_streaming(streamed,
-                     {.tile_rows = rows, .shares_sm = rows <= tallest_short_tile && row_tiles * streamed.axes.n.units > gpu.sms},
+                     {.tile_rows = rows,
+                      .shares_sm = rows <= tallest_short_tile && row_tiles * streamed.axes.n.units > gpu.sms},
                      stream);
     return true;
 }
@@ -191,7 +195,8 @@ bool tile_groups(const GroupedProduct& product, const std::vector<KernelRow>& ta
     const CurrentGpu current(stream.device());
     Axes axes = column_axes(product);
     axes.k.add_part({0, product.k});
-    GroupedParams params{{.source = {axes, !product.a[0].rows_are_k, !product.b[0].rows_are_k}, .layout = {}, .order = {}}};
+    GroupedParams params{
+        {.source = {axes, !product.a[0].rows_are_k, !product.b[0].rows_are_k}, .layout = {}, .order = {}}};
     params.groups = product.groups;
     params.terms = product.terms;
     params.column_tiles = ceil_div(axes.n.units, panels_per_tile);
@@ -199,7 +204,8 @@ bool tile_groups(const GroupedProduct& product, const std::vector<KernelRow>& ta
     constexpr int pair_rows = blocks_per_pair * block_rows;
     const std::int64_t row_pairs = product.is_along_k ? product.groups.count * ceil_div(product.m, pair_rows)
                                                       : most_row_tiles(product.groups, pair_rows);
-    if (row_pairs > largest_count / params.column_tiles || (product.is_along_k && !place_groups_along_k(product, params)) ||
+    if (row_pairs > largest_count / params.column_tiles ||
+        (product.is_along_k && !place_groups_along_k(product, params)) ||
         !OperandMapper(product, params, stream.device()).map_all()) {
         return false;
     }
@@ -211,10 +217,11 @@ bool tile_groups(const GroupedProduct& product, const std::vector<KernelRow>& ta
 
     const EpilogueKind epilogue = place_epilogue(product, params);
     params.layout = layout_for(epilogue, Config{}, panels_per_tile * panel_columns);
-    const KernelRow& row = *std::ranges::find_if(
-        table, [&](const KernelRow& one) { return one.tile == TileKind::grouped && one.epilogue == epilogue; });
-    ClusterLaunch(dim3(params.order.clusters * blocks_per_pair), blocks_per_pair, row.threads, row.most_shared_bytes,
-                  cuda_handle(stream))
+    const KernelRow& row = *std::ranges::find_if(table, [&](const KernelRow& one) {
+        return one.tile == TileKind::grouped && one.epilogue == epilogue;
+    });
+    ClusterLaunch(dim3(params.order.clusters * blocks_per_pair), blocks_per_pair, row.threads,
+                  row.most_shared_bytes, cuda_handle(stream))
         .run(product.dtype == DType::bf16 ? row.for_bf16 : row.for_f16, &params, stream.device());
     return true;
 }

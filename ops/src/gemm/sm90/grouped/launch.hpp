@@ -1,7 +1,7 @@
 #pragma once
 
-// Grouped products on Hopper: few rows for each group, or quantised weights, go to the streaming kernel, and all
-// others to the persistent one. Neither splits k, and both add it up in order and round alike.
+// Grouped products on Hopper: few rows for each group, or quantised weights, go to the streaming kernel, and
+// all others to the persistent one. Neither splits k, and both add it up in order and round alike.
 
 #include <vector>
 

@@ -12,7 +12,8 @@ namespace weft::detail::sm90 {
 template <bool AlongK>
 class GroupedCopies {
 public:
-    __device__ __forceinline__ GroupedCopies(const GroupedParams& params, const Work& work, int term, int place)
+    __device__ __forceinline__ GroupedCopies(const GroupedParams& params, const Work& work, int term,
+                                             int place)
         : a_(&params.source.a[0][term]),
           first_row_(work.rows.begin),
           group_(work.group),
@@ -27,7 +28,8 @@ public:
         for (int i = 0; i < 2; ++i) {  // A box of each panel for the pair, or both boxes of its one panel.
             const int box = shares_b_ ? place : i;
             b_[i] = &params.source.b[term][axes.gated ? box : 0];
-            columns_[i] = (work.first_panel + (shares_b_ ? i : 0)) * axes.n.unit_size + (axes.gated ? 0 : box * box_size);
+            columns_[i] = (work.first_panel + (shares_b_ ? i : 0)) * axes.n.unit_size +
+                          (axes.gated ? 0 : box * box_size);
         }
     }
 
@@ -64,7 +66,8 @@ private:
 
     __device__ __forceinline__ StackedBox box_of_b(int i) const {
         return AlongK ? along_k(b_[i], columns_[i])
-                      : StackedBox{b_[i], 2 * (b_k_major_ ? k_ : columns_[i]), b_k_major_ ? columns_[i] : k_, group_};
+                      : StackedBox{b_[i], 2 * (b_k_major_ ? k_ : columns_[i]), b_k_major_ ? columns_[i] : k_,
+                                   group_};
     }
 
     const CUtensorMap* a_;
@@ -98,15 +101,18 @@ struct GroupedLoop : HalfLoop<T> {
             load_gathered<false, false>(params, work, stages, GatherAcross(rows, work));
         } else if (const int first = work.k.end - work.steps * box_size; params.gathers_b) {
             load_gathered<true, true>(params, work, stages,
-                                      GatherDown<panels_per_tile * boxes_per_panel>(rows, work.k, first, work.first_panel * panel_columns));
+                                      GatherDown<panels_per_tile * boxes_per_panel>(
+                                          rows, work.k, first, work.first_panel * panel_columns));
         } else {
-            load_gathered<true, false>(params, work, stages, GatherDown<boxes_per_panel>(rows, work.k, first, work.rows.begin));
+            load_gathered<true, false>(params, work, stages,
+                                       GatherDown<boxes_per_panel>(rows, work.k, first, work.rows.begin));
         }
     }
 
 private:
     template <bool AlongK>
-    static __device__ __forceinline__ void load_mapped(const GroupedParams& params, const Work& work, StageCursor& stages) {
+    static __device__ __forceinline__ void load_mapped(const GroupedParams& params, const Work& work,
+                                                       StageCursor& stages) {
         const int steps = AlongK ? work.steps : params.source.axes.k.units;
 #pragma unroll 1
         for (int term = 0; term < params.terms; ++term) {
@@ -114,15 +120,16 @@ private:
 #pragma unroll 1
             for (int step = 0; step < steps; ++step, copies.advance()) {
                 stages.fill(
-                    own_bytes + work.panels * panel_bytes, [&](std::uint32_t room, BarrierAt done) { copies.load_a(room, done); },
+                    own_bytes + work.panels * panel_bytes,
+                    [&](std::uint32_t room, BarrierAt done) { copies.load_a(room, done); },
                     [&](std::uint32_t room, BarrierAt done) { copies.load_b(room, done); });
             }
         }
     }
 
     template <bool AlongK, bool GathersB, class Gather>
-    static __device__ __forceinline__ void load_gathered(const GroupedParams& params, const Work& work, StageCursor& stages,
-                                                         Gather gather) {
+    static __device__ __forceinline__ void load_gathered(const GroupedParams& params, const Work& work,
+                                                         StageCursor& stages, Gather gather) {
         GroupedCopies<AlongK> copies(params, work, 0, stages.pairing().place);
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, copies.advance()) {
@@ -133,7 +140,8 @@ private:
             gather(own, common);
             attach_copies({__shfl_sync(whole_warp, done.address, 0)});
             stages.advance();
-            if (!AlongK && params.layout.common_stages < params.layout.stages) {  // As in StageCursor::fill().
+            if (!AlongK &&
+                params.layout.common_stages < params.layout.stages) {  // As in StageCursor::fill().
                 stages.await_room();
             }
             __syncwarp();

@@ -19,9 +19,10 @@ struct GatheredRows {
     int bytes = 0;
 };
 
-/// The matrices of an operand, each `rows` x `columns` elements as stored. It cannot be mapped unless its rows
-/// are dense.
-ByteStack byte_stack(const StackedMatrix& matrix, std::int64_t groups, std::int64_t rows, std::int64_t columns);
+/// The matrices of an operand, each `rows` x `columns` elements as stored. It cannot be mapped unless its
+/// rows are dense.
+ByteStack byte_stack(const StackedMatrix& matrix, std::int64_t groups, std::int64_t rows,
+                     std::int64_t columns);
 
 /// For an operand whose rows have `columns` elements.
 GatheredRows gathered_rows(const GroupedOperand& operand, std::int64_t columns);

@@ -9,12 +9,12 @@
 namespace weft::detail::sm90 {
 
 /// The maps of `source` are of ByteStacks: a[0][term], and b[term][0] with the gate's in b[0][1]. Of its axes
-/// only n has parts, and k counts the steps of one term. `order` has only `clusters`, and the most `items` that
-/// the groups can make.
+/// only n has parts, and k counts the steps of one term. `order` has only `clusters`, and the most `items`
+/// that the groups can make.
 ///
-/// Along k, the stack of an operand has a matrix of 64 rows that starts at each of its rows. The box that starts s
-/// rows before such a matrix is s rows of zeros and then its first 64 - s. A group's first step is such a box, so
-/// that its last step ends with the group and takes nothing from the next.
+/// Along k, the stack of an operand has a matrix of 64 rows that starts at each of its rows. The box that
+/// starts s rows before such a matrix is s rows of zeros and then its first 64 - s. A group's first step is
+/// such a box, so that its last step ends with the group and takes nothing from the next.
 struct GroupedParams : PersistentParams {
     WEFT_HOST_DEVICE const ExpertActivation& epilogue_activation() const { return expert_activation; }
 

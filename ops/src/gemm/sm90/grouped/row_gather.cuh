@@ -1,8 +1,8 @@
 #pragma once
 
-// TMA cannot gather, so the whole loader warp copies such rows in packets, into the layout that TMA would have
-// made. One warp must keep up with the tensor cores, so the usual step takes a multiplication and a copy for each
-// packet and checks nothing. A step that needs zeros takes a slower loop.
+// TMA cannot gather, so the whole loader warp copies such rows in packets, into the layout that TMA would
+// have made. One warp must keep up with the tensor cores, so the usual step takes a multiplication and a copy
+// for each packet and checks nothing. A step that needs zeros takes a slower loop.
 
 #include "gemm/sm90/device/stack_copies.cuh"
 #include "gemm/sm90/device/tiles.cuh"
@@ -19,7 +19,9 @@ protected:
     __device__ __forceinline__ explicit RowGather(const GatheredRows& rows)
         : rows_(rows), stride_(static_cast<std::uint32_t>(rows.stride)) {}
 
-    static __device__ __forceinline__ int first_row() { return static_cast<int>(threadIdx.x % warp_size / 8); }
+    static __device__ __forceinline__ int first_row() {
+        return static_cast<int>(threadIdx.x % warp_size / 8);
+    }
     static __device__ __forceinline__ int own_byte() { return static_cast<int>(threadIdx.x % 8) * 16; }
 
     static __device__ __forceinline__ std::uint32_t place(std::uint32_t box, int round) {
@@ -32,7 +34,8 @@ protected:
     }
 
     /// As one instruction, which the compiler would take apart.
-    __device__ __forceinline__ const std::byte* in_row(const std::byte* in_first_row, std::uint32_t stored) const {
+    __device__ __forceinline__ const std::byte* in_row(const std::byte* in_first_row,
+                                                       std::uint32_t stored) const {
         const std::byte* address = nullptr;
         asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(stored), "r"(stride_), "l"(in_first_row));
         return address;
@@ -40,8 +43,8 @@ protected:
 
     /// Fills `height` rows with the bytes from `first_byte` on of the rows from `first` on. What lies outside
     /// `wanted` or the matrix becomes zeros.
-    __device__ __forceinline__ void copy_with_zeros(std::uint32_t box, int height, int first, Work::Span wanted,
-                                                    int first_byte) const {
+    __device__ __forceinline__ void copy_with_zeros(std::uint32_t box, int height, int first,
+                                                    Work::Span wanted, int first_byte) const {
         const int byte = first_byte + own_byte();
 #pragma unroll 4
         for (int round = 0; round < height / rows_per_round; ++round) {
@@ -49,7 +52,8 @@ protected:
             const auto stored = row >= wanted.begin && row < wanted.end && byte < rows_.bytes
                                     ? static_cast<std::uint32_t>(__ldca(&rows_.order[row]))
                                     : UINT32_MAX;
-            start_padded_copy(place(box, round), exists(stored) ? in_row(rows_.data + byte, stored) : rows_.data,
+            start_padded_copy(place(box, round),
+                              exists(stored) ? in_row(rows_.data + byte, stored) : rows_.data,
                               exists(stored) ? 16 : 0);
         }
     }
@@ -66,7 +70,8 @@ public:
         bool all_exist = true;
 #pragma unroll
         for (int round = 0; round < rounds; ++round) {
-            stored_[round] = rows.order[min(tile_.begin + first_row() + round * rows_per_round, tile_.end - 1)];
+            stored_[round] =
+                rows.order[min(tile_.begin + first_row() + round * rows_per_round, tile_.end - 1)];
         }
 #pragma unroll
         for (const std::uint32_t stored : stored_) {
@@ -97,12 +102,13 @@ private:
     int first_byte_ = 0;
 };
 
-/// `Boxes` boxes of the columns of a or of b, step after step down a group's rows from `first` on. Columns past
-/// the matrix's end keep what they held, since their sums are not used.
+/// `Boxes` boxes of the columns of a or of b, step after step down a group's rows from `first` on. Columns
+/// past the matrix's end keep what they held, since their sums are not used.
 template <int Boxes>
 class GatherDown : RowGather {
 public:
-    __device__ __forceinline__ GatherDown(const GatheredRows& rows, Work::Span group, int first, int first_column)
+    __device__ __forceinline__ GatherDown(const GatheredRows& rows, Work::Span group, int first,
+                                          int first_column)
         : RowGather(rows), group_(group), row_(first), first_byte_(2 * first_column), next_(look_up()) {}
 
     __device__ __forceinline__ void operator()(std::uint32_t own, std::uint32_t common) {
@@ -114,7 +120,8 @@ public:
         if (!__all_sync(whole_warp, exists(stored.x) && exists(stored.y))) {
 #pragma unroll 1
             for (int box = 0; box < Boxes; ++box) {
-                copy_with_zeros(boxes + box * box_bytes, box_size, first, group_, first_byte_ + box * box_row_bytes);
+                copy_with_zeros(boxes + box * box_bytes, box_size, first, group_,
+                                first_byte_ + box * box_row_bytes);
             }
             return;
         }
@@ -123,15 +130,16 @@ public:
 #pragma unroll
         for (int row = 0; row < box_size; row += rows_per_round) {
             sources[row / rows_per_round] =
-                in_row(rows_.data + byte,
-                       __shfl_sync(whole_warp, row < warp_size ? stored.x : stored.y, row % warp_size + first_row()));
+                in_row(rows_.data + byte, __shfl_sync(whole_warp, row < warp_size ? stored.x : stored.y,
+                                                      row % warp_size + first_row()));
         }
 #pragma unroll
         for (int box = 0; box < Boxes; ++box) {
             if (byte + box * box_row_bytes < rows_.bytes) {
 #pragma unroll
                 for (int round = 0; round < box_size / rows_per_round; ++round) {
-                    start_packet_copy(place(boxes + box * box_bytes, round), sources[round] + box * box_row_bytes);
+                    start_packet_copy(place(boxes + box * box_bytes, round),
+                                      sources[round] + box * box_row_bytes);
                 }
             }
         }
@@ -141,7 +149,8 @@ private:
     /// Two of the next step's rows for each lane.
     __device__ __forceinline__ uint2 look_up() const {
         const auto one = [&](int row) {
-            return row >= group_.begin && row < group_.end ? static_cast<std::uint32_t>(rows_.order[row]) : UINT32_MAX;
+            return row >= group_.begin && row < group_.end ? static_cast<std::uint32_t>(rows_.order[row])
+                                                           : UINT32_MAX;
         };
         const int row = row_ + static_cast<int>(threadIdx.x % warp_size);
         return {one(row), one(row + warp_size)};

@@ -14,8 +14,8 @@ struct GroupedTile : WideTile {
     }
 };
 
-/// An item is up to 256 rows of two panels, for a pair of blocks. The items of one group follow each other, so
-/// the claiming thread walks through the groups once as its claims grow, and needs no table of them.
+/// An item is up to 256 rows of two panels, for a pair of blocks. The items of one group follow each other,
+/// so the claiming thread walks through the groups once as its claims grow, and needs no table of them.
 template <class Tile>
 class GroupedTiles : public ItemClaims {
 public:
@@ -43,7 +43,8 @@ public:
             const bool is_heavy = params_.is_along_k && rows > params_.heavy_rows;
             const int items = is_heavy == takes_heavy ? row_pairs(rows) * params_.column_tiles : 0;
             if (claimed() - items_before_ < items) {
-                send({group, static_cast<int>(range.begin), static_cast<int>(range.end), claimed() - items_before_});
+                send({group, static_cast<int>(range.begin), static_cast<int>(range.end),
+                      claimed() - items_before_});
                 return;
             }
             items_before_ += items;

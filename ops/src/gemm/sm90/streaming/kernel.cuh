@@ -21,7 +21,8 @@ public:
         extern __shared__ __align__(1024) std::byte dynamic_shared[];
         Header& header = *reinterpret_cast<Header*>(dynamic_shared);
         RowTables& tables = *reinterpret_cast<RowTables*>(dynamic_shared + params.tables_offset);
-        const Pairing alone{.blocks = 1, .first = static_cast<int>(blockIdx.x), .place = 0, .shares_b = false};
+        const Pairing alone{
+            .blocks = 1, .first = static_cast<int>(blockIdx.x), .place = 0, .shares_b = false};
         const int warp = __shfl_sync(whole_warp, static_cast<int>(threadIdx.x) / warp_size, 0);
         if (threadIdx.x == 0) {
             header.stages.init(params.layout, alone, 0);
@@ -81,7 +82,8 @@ private:
         const auto* words = reinterpret_cast<const std::uint32_t*>(&params);
         std::uint32_t any = 0;
 #pragma unroll
-        for (std::size_t byte = offsetof(StreamingParams, accumulate) / line_bytes * line_bytes; byte < sizeof(params); byte += line_bytes) {
+        for (std::size_t byte = offsetof(StreamingParams, accumulate) / line_bytes * line_bytes;
+             byte < sizeof(params); byte += line_bytes) {
             any |= words[byte / 4];
         }
         __nanosleep(any == UINT32_MAX ? 1 : 0);  // Any use that the compiler cannot drop.
@@ -109,7 +111,8 @@ private:
             visit(std::integral_constant<int, Rows>{}, std::true_type{}, std::true_type{});
         }
         __device__ __forceinline__ void meanwhile() {}
-        __device__ __forceinline__ void take(const std::array<float, Rows / 2>& own, StageCursor& /*stages*/) {
+        __device__ __forceinline__ void take(const std::array<float, Rows / 2>& own,
+                                             StageCursor& /*stages*/) {
             sums.store(own);
         }
 
@@ -117,8 +120,8 @@ private:
     };
 
     static __device__ __forceinline__ void multiply(const StreamingParams& params, const StreamedTile& tile,
-                                                    int warpgroup, StageCursor& stages, const WindowReader& windows,
-                                                    PartialSums& sums) {
+                                                    int warpgroup, StageCursor& stages,
+                                                    const WindowReader& windows, PartialSums& sums) {
         const int steps = tile.steps;
         visit_height(tile.rows, [&](auto height) __attribute__((always_inline)) {
             constexpr int rows = decltype(height)::value;
@@ -145,7 +148,8 @@ private:
                 }
             } else if constexpr (!IsTall) {
                 HalfParts<rows> parts{{}, sums};
-                HalfLoop<T>::template multiply<HalfParts<rows>>(params, Work{.steps = steps}, warpgroup, stages, parts);
+                HalfLoop<T>::template multiply<HalfParts<rows>>(params, Work{.steps = steps}, warpgroup,
+                                                                stages, parts);
             }
         });
     }

@@ -31,7 +31,8 @@ ByteStack input_stack(const StreamedProduct& product) {
 
 ByteStack weight_stack(const StreamedProduct& product, int index) {
     const GroupedOperand& weight = product.weights[index];
-    return byte_stack(weight.values, product.groups.count, product.axes.n.ends[product.axes.gated ? 0 : index],
+    return byte_stack(weight.values, product.groups.count,
+                      product.axes.n.ends[product.axes.gated ? 0 : index],
                       is_4_bit(weight.format.type) ? product.k / 2 : product.k);
 }
 
@@ -58,8 +59,7 @@ std::optional<StreamingLoop> StreamedProduct::loop() const {
                            (input_run == 0 || input_run == quantized_step);
         return suits ? std::optional(StreamingLoop::fp8) : std::nullopt;
     }
-    if (input.values.first.dtype != dtype ||
-        run % finest_scale_block != 0) {
+    if (input.values.first.dtype != dtype || run % finest_scale_block != 0) {
         return std::nullopt;
     }
     const DType scales = first.scales.first.dtype;
@@ -69,14 +69,17 @@ std::optional<StreamingLoop> StreamedProduct::loop() const {
         case WeightType::fp8:
             return scales_whole_steps ? std::optional(StreamingLoop::fp8_weights) : std::nullopt;
         case WeightType::int4:
-            return !scales_whole_steps ? StreamingLoop::int4_short_blocks : scales == dtype ? StreamingLoop::int4 : StreamingLoop::int4_fine_scales;
+            return !scales_whole_steps ? StreamingLoop::int4_short_blocks
+                   : scales == dtype   ? StreamingLoop::int4
+                                       : StreamingLoop::int4_fine_scales;
         default:
             return scales == dtype || scales == DType::u8 ? std::optional(StreamingLoop::fp4) : std::nullopt;
     }
 }
 
 int StreamedProduct::steps() const {
-    return static_cast<int>(ceil_div(k, weights[0].format.type == WeightType::plain ? box_size : quantized_step));
+    return static_cast<int>(
+        ceil_div(k, weights[0].format.type == WeightType::plain ? box_size : quantized_step));
 }
 
 std::int64_t most_row_tiles(const Groups& groups, int tile_rows) {
@@ -95,21 +98,22 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     const Device& device = stream.device();
     const CurrentGpu current(device);
     const std::int64_t row_tiles = most_row_tiles(product.groups, config.tile_rows);
-    StreamingParams params{.input = make_map(input_stack(product), box_row_bytes, config.tile_rows, device),
-                           .format = product.weights[0].format,
-                           .loop = product.loop().value(),
-                           .gathered = gathered_rows(product.input, product.k),
-                           .input_scales = product.input.scales.first,
-                           .groups = product.groups,
-                           .n = product.axes.n,
-                           .gated = product.axes.gated,
-                           .tile_rows = config.tile_rows,
-                           .streams_weights = product.groups.most_rows <= product.groups.count * config.tile_rows,
-                           .splits = config.splits,
-                           .accumulate = product.accumulate,
-                           .activation = product.activation,
-                           .forward = product.forward,
-                           .outputs = product.outputs};
+    StreamingParams params{
+        .input = make_map(input_stack(product), box_row_bytes, config.tile_rows, device),
+        .format = product.weights[0].format,
+        .loop = product.loop().value(),
+        .gathered = gathered_rows(product.input, product.k),
+        .input_scales = product.input.scales.first,
+        .groups = product.groups,
+        .n = product.axes.n,
+        .gated = product.axes.gated,
+        .tile_rows = config.tile_rows,
+        .streams_weights = product.groups.most_rows <= product.groups.count * config.tile_rows,
+        .splits = config.splits,
+        .accumulate = product.accumulate,
+        .activation = product.activation,
+        .forward = product.forward,
+        .outputs = product.outputs};
     for (int index = 0; index < product.weight_count; ++index) {
         params.weights[index] = {
             make_map(weight_stack(product, index), weight_step_bytes(params.loop), box_size, device),
@@ -139,7 +143,8 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     const bool is_tall = config.tile_rows > tallest_short_tile;
     const dim3 grid(config.splits, params.n.units, static_cast<unsigned>(row_tiles));
     ClusterLaunch(grid, config.splits, streaming_threads, shared_bytes, cuda_handle(stream))
-        .run(product.dtype == DType::bf16 ? streaming_kernel_for_bf16(is_tall) : streaming_kernel_for_f16(is_tall),
+        .run(product.dtype == DType::bf16 ? streaming_kernel_for_bf16(is_tall)
+                                          : streaming_kernel_for_f16(is_tall),
              &params, device);
 }
 

@@ -10,9 +10,13 @@ namespace weft::detail::sm90 {
 class StreamLoader {
 public:
     __device__ __forceinline__ StreamLoader(const StreamingParams& params, const StreamedTile& tile)
-        : params_(params), tile_(tile), step_bytes_(weight_step_bytes(params.loop)), boxes_(input_step_boxes(params.loop)) {}
+        : params_(params),
+          tile_(tile),
+          step_bytes_(weight_step_bytes(params.loop)),
+          boxes_(input_step_boxes(params.loop)) {}
 
-    /// Brings the first weights into L2. The previous kernel may still be writing them, but L2 stays coherent.
+    /// Brings the first weights into L2. The previous kernel may still be writing them, but L2 stays
+    /// coherent.
     __device__ __forceinline__ void prefetch() const {
         const int steps = min(params_.layout.prefetched_steps, tile_.steps);
         if (is_elected()) {
@@ -73,7 +77,8 @@ private:
 
     __device__ __forceinline__ StackedBox weights(int warpgroup, int step) const {
         const Axis::Place box = tile_.box(params_, warpgroup);
-        return {&params_.weights[box.tile].values, (tile_.first_step + step) * step_bytes_, box.offset, tile_.group};
+        return {&params_.weights[box.tile].values, (tile_.first_step + step) * step_bytes_, box.offset,
+                tile_.group};
     }
 
     __device__ __forceinline__ void list_rows(RowTables& tables) const {

@@ -13,11 +13,11 @@ namespace weft::detail::sm90 {
 
 /// How a step of k reaches the tensor cores. Those after `fp8` widen the weights to 16 bits in registers.
 enum class StreamingLoop : std::uint8_t {
-    half,             ///< 16-bit weights.
-    fp8,              ///< The input is FP8 too.
-    fp8_weights,      ///< The input has 16 bits, as in those below.
-    int4,             ///< The scales have the input's type.
-    int4_fine_scales, ///< They have another, and each is applied as the sum of two 16-bit values.
+    half,               ///< 16-bit weights.
+    fp8,                ///< The input is FP8 too.
+    fp8_weights,        ///< The input has 16 bits, as in those below.
+    int4,               ///< The scales have the input's type.
+    int4_fine_scales,   ///< They have another, and each is applied as the sum of two 16-bit values.
     int4_short_blocks,  ///< The same with several scales in a step.
     fp4,
 };
@@ -54,7 +54,8 @@ constexpr int input_slot_bytes(int tile_rows) {
 constexpr int window_bytes(StreamingLoop loop, int tile_rows) {
     return loop == StreamingLoop::half
                ? 0
-               : window_slots * (weight_slot_bytes + (loop == StreamingLoop::fp8 ? input_slot_bytes(tile_rows) : 0));
+               : window_slots *
+                     (weight_slot_bytes + (loop == StreamingLoop::fp8 ? input_slot_bytes(tile_rows) : 0));
 }
 /// Before the windows lie the addresses of the rows' scales and zero points, and the gathered rows' numbers.
 constexpr int row_tables_bytes = 2 * 8 * staged_rows + 4 * most_swapped_rows;
@@ -81,7 +82,7 @@ struct StreamingParams {
     int scale_columns = 0;
 
     StageLayout layout{};
-    int tables_offset = 0;   ///< In shared memory. They follow the stages.
+    int tables_offset = 0;         ///< In shared memory. They follow the stages.
     bool streams_weights = false;  ///< As TileSource::streams_b.
     int splits = 1;
     std::array<int, most_cluster_blocks + 1> first_steps{};  ///< Of each split, and the end.

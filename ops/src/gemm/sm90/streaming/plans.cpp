@@ -26,7 +26,9 @@ DType working_type(const GemmProblem& problem) {
 /// Whether it is the forward product of one input with quantised weights, and has results that the kernel can
 /// store.
 bool has_streamed_form(const GemmProblem& problem) {
-    const auto is_forward_weight = [](const Operand& tile) { return tile.blocks && tile.blocks->is_transposed; };
+    const auto is_forward_weight = [](const Operand& tile) {
+        return tile.blocks && tile.blocks->is_transposed;
+    };
     const Operand& input = problem.a.front();
     const auto* forward = problem.epilogue<ActivationEpilogue>();
     bool suits = problem.a.size() == 1 && (input.blocks ? !input.blocks->is_transposed : !input.scale) &&
@@ -37,8 +39,9 @@ bool has_streamed_form(const GemmProblem& problem) {
                   (problem.quantized_gate && is_forward_weight(*problem.quantized_gate)));
     for_each_view(problem, [&](ViewRole role, TileIndex, const TensorView& view) {
         if (view && role.extent == Extent::m_by_n && role.is_output) {
-            suits = suits && has_packed_rows(view) &&
-                    (view.dtype() == working_type(problem) || (view.dtype() == DType::f32 && forward == nullptr));
+            suits =
+                suits && has_packed_rows(view) &&
+                (view.dtype() == working_type(problem) || (view.dtype() == DType::f32 && forward == nullptr));
         }
     });
     return suits;
@@ -94,11 +97,11 @@ double estimate_streaming(const StreamedProduct& product, StreamingLoop loop, co
     const bool is_sparse = 2 * tiles * config.splits <= gpu.sms;
     const double slowdown = !config.shares_sm ? waves : waves > 1 ? 0.9 * waves : is_sparse ? 1.3 : 1;
     const double multiplying = slowdown * ceil_div(product.steps(), config.splits) * step;
-    const double reading =
-        static_cast<double>(product.axes.n.units) * product.steps() * panel_columns * weight_step_bytes(loop) / memory_rate;
+    const double reading = static_cast<double>(product.axes.n.units) * product.steps() * panel_columns *
+                           weight_step_bytes(loop) / memory_rate;
 
-    // A block of half an SM starts beside the previous kernel, unless that has filled both halves. An FP8 input
-    // comes from a small kernel, beside which any block starts.
+    // A block of half an SM starts beside the previous kernel, unless that has filled both halves. An FP8
+    // input comes from a small kernel, beside which any block starts.
     const double start = is_fp8 ? (config.shares_sm ? 2.5 : 2) : config.shares_sm && waves <= 1 ? 1 : 4;
     const double end = 1 + rows * (config.splits > 1 ? 0.02 : 0.012);
     return std::max(multiplying, reading) + 0.3 * multiplying + start + (config.shares_sm ? 1 : waves) * end +
@@ -116,6 +119,7 @@ std::vector<StreamingConfig> streaming_configs_for(const GemmProblem& problem, c
     if (!loop) {
         return {};
     }
+    const int budget = sm_budget(problem, gpu);
     std::vector<StreamingConfig> configs;
     std::int64_t tiles_before = 0;
     for (const int rows : streaming_heights) {
@@ -126,8 +130,11 @@ std::vector<StreamingConfig> streaming_configs_for(const GemmProblem& problem, c
             continue;
         }
         for (int splits = 1; splits <= std::min(product.steps(), most_cluster_blocks); ++splits) {
+            const bool is_within_budget =
+                budget == gpu.sms || row_tiles * product.axes.n.units * splits <= budget;
             for (const bool shares_sm : {false, true}) {
-                if (gpu.clusters[splits] > 0 && (!shares_sm || rows <= tallest_short_tile)) {
+                if (is_within_budget && gpu.clusters[splits] > 0 &&
+                    (!shares_sm || rows <= tallest_short_tile)) {
                     configs.push_back({rows, splits, shares_sm});
                 }
             }
@@ -145,7 +152,8 @@ SharedPlan make_streaming_plan(const StreamingConfig& config) {
 
 ArchitectureKernels::Offer offer_streaming(const GemmProblem& problem, const GpuLimits& gpu) {
     constexpr std::size_t most_plans = 6;
-    constexpr std::int64_t most_rows_by_rule = 1024;
+    // With more rows, cuBLASLt is faster: on FP8 inputs as they are, and else on dequantised weights.
+    const std::int64_t most_rows_by_rule = problem.a.front().blocks ? 128 : 1024;
     ArchitectureKernels::Offer offer{.beats_blas = problem.m() <= most_rows_by_rule};
     for (const StreamingConfig& config : streaming_configs_for(problem, gpu)) {
         if (offer.plans.size() < most_plans) {

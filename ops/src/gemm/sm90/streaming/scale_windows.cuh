@@ -59,7 +59,8 @@ public:
             const MatrixRef scales = weight.scales.of(tile.group);
             const RowTables::Row entry{
                 static_cast<const std::byte*>(scales.data) +
-                    (block_out <= 1 ? stored * block_out : stored / block_out) * scales.row_stride * scale_bytes(),
+                    (block_out <= 1 ? stored * block_out : stored / block_out) * scales.row_stride *
+                        scale_bytes(),
                 weight.zero_points.of(tile.group).template address<std::uint8_t>(stored / 2, 0)};
             tables.rows[place] = entry;
             prefetch_line(entry.scales + column_of(0) * scales.column_stride * scale_bytes());
@@ -109,7 +110,9 @@ private:
     static __device__ __forceinline__ int thread() {
         return static_cast<int>(threadIdx.x) - (streaming_threads - threads);
     }
-    static __device__ __forceinline__ int place_in(int round) { return thread() / window_slots + round * rows_at_once; }
+    static __device__ __forceinline__ int place_in(int round) {
+        return thread() / window_slots + round * rows_at_once;
+    }
 
     __device__ __forceinline__ DType scale_dtype() const { return params_.weights[0].scales.first.dtype; }
     __device__ __forceinline__ int scale_bytes() const {
@@ -122,7 +125,8 @@ private:
     /// Slots past the end of k repeat the last scales.
     __device__ __forceinline__ int column_of(int slot) const {
         const auto block_in = static_cast<int>(params_.format.block_in);
-        const int k = tile_.first_step * quantized_step + slot * (slots_per_step(params_.loop) == 1 ? quantized_step : finest_scale_block);
+        const int k = tile_.first_step * quantized_step +
+                      slot * (slots_per_step(params_.loop) == 1 ? quantized_step : finest_scale_block);
         return block_in == 0 ? 0 : min(k / block_in, params_.scale_columns - 1);
     }
 
@@ -132,8 +136,8 @@ private:
             const std::int64_t offset = column * params_.weights[0].scales.first.column_stride;
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
-                loaded.scales[round] =
-                    __ldca(reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales) + offset);
+                loaded.scales[round] = __ldca(
+                    reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales) + offset);
             }
         };
         if (scale_bytes() == 4) {
@@ -155,8 +159,11 @@ private:
 
     template <class Widen>
     __device__ __forceinline__ void store(const Loaded& loaded, std::byte* window) const {
-        auto* slot = reinterpret_cast<uint2*>(window + thread() % window_slots * weight_slot_bytes) + place_in(0);
-        const std::uint32_t added = !has_zero_points() ? 8 : params_.format.zero_points == ZeroPoints::minus_one ? 1 : 0;
+        auto* slot =
+            reinterpret_cast<uint2*>(window + thread() % window_slots * weight_slot_bytes) + place_in(0);
+        const std::uint32_t added = !has_zero_points()                                    ? 8
+                                    : params_.format.zero_points == ZeroPoints::minus_one ? 1
+                                                                                          : 0;
         const int nibble_shift = place_in(0) / 2 % 2 * 4;
         // Other types than f16 are the upper bits of an f32. Only E8M0's 0 is not, and stands for 2^-127.
         const int shift = scale_dtype() == DType::u8 ? 23 : scale_dtype() == DType::bf16 ? 16 : 0;
@@ -165,8 +172,10 @@ private:
         for (int round = 0; round < rounds; ++round) {
             const std::uint32_t bits = loaded.scales[round];
             const float as_f16 = unpack_pair<Float16>(bits).x;
-            const float scale = scale_dtype() == DType::f16 ? as_f16 : __uint_as_float(max(bits << shift, least));
-            slot[round * rows_at_once] = Widen::prepare(scale, (loaded.zero_points[round] >> nibble_shift & 15U) + added);
+            const float scale =
+                scale_dtype() == DType::f16 ? as_f16 : __uint_as_float(max(bits << shift, least));
+            slot[round * rows_at_once] =
+                Widen::prepare(scale, (loaded.zero_points[round] >> nibble_shift & 15U) + added);
         }
     }
 
@@ -177,8 +186,10 @@ private:
         const float* source = params_.input_scales.address<float>(tile_.first_row + place_in(0), step);
 #pragma unroll 1
         for (int row = place_in(0); row < tile_.rows; row += rows_at_once) {
-            const int in_slot = (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;  // As SlotAddresses::inputs() reads.
-            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * in_slot), "l"(source) : "memory");
+            const int in_slot =
+                (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;  // As SlotAddresses::inputs() reads.
+            asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(place + 4 * in_slot), "l"(source)
+                         : "memory");
             source += rows_at_once * params_.input_scales.row_stride;
         }
     }
@@ -196,7 +207,9 @@ struct SlotAddresses {
     }
 
     /// The f32 scales of the four rows of input that the thread has among 16, from row 16 * `index` on.
-    __device__ __forceinline__ uint4 inputs(int index) const { return read_shared_packet(of_input + index * 64); }
+    __device__ __forceinline__ uint4 inputs(int index) const {
+        return read_shared_packet(of_input + index * 64);
+    }
 
     std::uint32_t of_weights;
     std::uint32_t of_input;

@@ -9,8 +9,8 @@
 namespace weft::detail::sm90 {
 
 struct StreamedTile {
-    /// With a whole warp. Groups in device memory are cut into tiles one after another, and the grid has enough
-    /// for any of them: a block past the last gets no rows.
+    /// With a whole warp. Groups in device memory are cut into tiles one after another, and the grid has
+    /// enough for any of them: a block past the last gets no rows.
     __device__ __forceinline__ explicit StreamedTile(const StreamingParams& params)
         : columns(params.n.locate(static_cast<int>(blockIdx.y))),
           first_step(params.first_steps[blockIdx.x]),

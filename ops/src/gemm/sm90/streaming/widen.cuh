@@ -6,7 +6,8 @@
 //   loop                                    the StreamingLoop that it serves
 //   prepare(scale, zero point)              what a row's slot of a window holds
 //   read(stage, chunk)                      the Stored bits of the 32 elements from 32 * chunk on
-//   widen(stored, part, slots, operands)    makes the four registers of one half of those. `slots` has those of
+//   widen(stored, part, slots, operands)    makes the four registers of one half of those. `slots` has those
+//   of
 //                                           the thread's two rows.
 
 #include "cuda/packet.cuh"
@@ -43,8 +44,8 @@ struct NibbleRows {
         return bits_as<Stored>(std::array{read_shared_packet(address), read_shared_packet(address + 8 * 64)});
     }
 
-    /// Sets each operand to widen(bytes, its row's slot). `bytes` has the lane's byte in the low half of both its
-    /// halves, or with `Once` only of the first.
+    /// Sets each operand to widen(bytes, its row's slot). `bytes` has the lane's byte in the low half of both
+    /// its halves, or with `Once` only of the first.
     template <bool Once, class Widen>
     static __device__ __forceinline__ void for_each_byte(const Stored& stored, int part, uint4 slots,
                                                          std::uint32_t* operands, const Widen& widen) {
@@ -57,9 +58,9 @@ struct NibbleRows {
     }
 };
 
-/// Each half keeps one nibble where it lies. In bf16 those bits are a subnormal number, or one of the first normal
-/// ones, which continue them. In f16 they become the last bits of 1024. Either way one exact multiply-add gives
-/// (the nibble - its zero point) / `unit`, and the product with the scale is rounded once.
+/// Each half keeps one nibble where it lies. In bf16 those bits are a subnormal number, or one of the first
+/// normal ones, which continue them. In f16 they become the last bits of 1024. Either way one exact
+/// multiply-add gives (the nibble - its zero point) / `unit`, and the product with the scale is rounded once.
 template <class T, StreamingLoop Loop>
 struct WidenInt4 : NibbleRows {
     static constexpr StreamingLoop loop = Loop;
@@ -76,17 +77,22 @@ struct WidenInt4 : NibbleRows {
 
     static __device__ __forceinline__ void widen(const Stored& stored, int part, uint4 slots,
                                                  std::uint32_t* operands) {
-        constexpr std::uint32_t factors = is_bf16 ? 0x7d007f00 : 0x2c003c00;  // 2^127 and 2^123, or 1 and 1/16.
+        constexpr std::uint32_t factors =
+            is_bf16 ? 0x7d007f00 : 0x2c003c00;  // 2^127 and 2^123, or 1 and 1/16.
         for_each_byte<false>(stored, part, slots, operands, [](std::uint32_t bytes, uint2 slot) {
             std::uint32_t nibbles = 0;
-            asm("lop3.b32 %0, %1, 0x00f0000f, %2, 0xea;" : "=r"(nibbles) : "r"(bytes), "r"(is_bf16 ? 0 : 0x64006400));
-            const PairOf<T> values = __hfma2(bits_as<PairOf<T>>(nibbles), bits_as<PairOf<T>>(std::uint32_t{factors}),
-                                             bits_as<PairOf<T>>(slot.y));
+            asm("lop3.b32 %0, %1, 0x00f0000f, %2, 0xea;"
+                : "=r"(nibbles)
+                : "r"(bytes), "r"(is_bf16 ? 0 : 0x64006400));
+            const PairOf<T> values =
+                __hfma2(bits_as<PairOf<T>>(nibbles), bits_as<PairOf<T>>(std::uint32_t{factors}),
+                        bits_as<PairOf<T>>(slot.y));
             const auto scale = bits_as<PairOf<T>>(slot.x);
             const PairOf<T> rounded{scale.x, scale.x};
-            return bits_as<std::uint32_t>(Loop == StreamingLoop::int4
-                                              ? __hmul2(values, rounded)
-                                              : __hfma2(values, rounded, __hmul2(values, PairOf<T>{scale.y, scale.y})));
+            return bits_as<std::uint32_t>(
+                Loop == StreamingLoop::int4
+                    ? __hmul2(values, rounded)
+                    : __hfma2(values, rounded, __hmul2(values, PairOf<T>{scale.y, scale.y})));
         });
     }
 };
@@ -109,8 +115,8 @@ struct WidenFp4 : NibbleRows {
             const std::uint32_t bits = is_bf16 ? (nibbles & 0x000f000fU) * 0x1040U & 0x81c081c0U
                                                : (nibbles << 9 & 0x0e000e00U) | (nibbles << 12 & 0x80008000U);
             const std::uint32_t power = is_bf16 ? 0x7e807e80 : 0x74007400;  // 2^126, or 2^14.
-            return bits_as<std::uint32_t>(__hmul2(__hmul2(bits_as<PairOf<T>>(bits), bits_as<PairOf<T>>(power)),
-                                                  bits_as<PairOf<T>>(slot.x)));
+            return bits_as<std::uint32_t>(__hmul2(
+                __hmul2(bits_as<PairOf<T>>(bits), bits_as<PairOf<T>>(power)), bits_as<PairOf<T>>(slot.x)));
         });
     }
 };
