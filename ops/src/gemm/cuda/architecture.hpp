@@ -15,6 +15,8 @@ public:
         GemmPlans plans{};  ///< The most promising first. None if the problem does not suit the kernels.
         bool beats_blas =
             false;  ///< The rule that stands in for timing: whether the first should beat cuBLASLt.
+        bool beats_scaled_blas =
+            false;  ///< The same where cuBLASLt takes the quantised operands as they are.
     };
 
     ArchitectureKernels() = default;

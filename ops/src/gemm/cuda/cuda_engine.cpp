@@ -51,7 +51,7 @@ public:
         const SharedPlan scaled =
             takes_lt_features && has_fp8_cores_ ? make_lt_scaled_plan(problem, cublaslt_, device) : nullptr;
         if (scaled || path == GemmPath::automatic) {
-            plans.insert(own.beats_blas ? plans.end() : plans.begin(),
+            plans.insert((scaled ? own.beats_scaled_blas : own.beats_blas) ? plans.end() : plans.begin(),
                          scaled ? scaled : general_plan(problem));
         }
         if (scaled && path == GemmPath::automatic) {

@@ -152,9 +152,8 @@ SharedPlan make_streaming_plan(const StreamingConfig& config) {
 
 ArchitectureKernels::Offer offer_streaming(const GemmProblem& problem, const GpuLimits& gpu) {
     constexpr std::size_t most_plans = 6;
-    // With more rows, cuBLASLt is faster: on FP8 inputs as they are, and else on dequantised weights.
-    const std::int64_t most_rows_by_rule = problem.a.front().blocks ? 128 : 1024;
-    ArchitectureKernels::Offer offer{.beats_blas = problem.m() <= most_rows_by_rule};
+    ArchitectureKernels::Offer offer{.beats_blas = problem.m() <= 1024,
+                                     .beats_scaled_blas = problem.m() <= 128};
     for (const StreamingConfig& config : streaming_configs_for(problem, gpu)) {
         if (offer.plans.size() < most_plans) {
             offer.plans.push_back(make_streaming_plan(config));
