@@ -50,7 +50,7 @@ protected:
         for (int round = 0; round < height / rows_per_round; ++round) {
             const int row = first + first_row() + round * rows_per_round;
             const auto stored = row >= wanted.begin && row < wanted.end && byte < rows_.bytes
-                                    ? static_cast<std::uint32_t>(__ldca(&rows_.order[row]))
+                                    ? static_cast<std::uint32_t>(rows_.order[row])
                                     : UINT32_MAX;
             start_padded_copy(place(box, round),
                               exists(stored) ? in_row(rows_.data + byte, stored) : rows_.data,
@@ -58,6 +58,9 @@ protected:
         }
     }
 
+    __device__ __forceinline__ const GatheredRows& matrix() const { return rows_; }
+
+private:
     const GatheredRows& rows_;
     std::uint32_t stride_;
 };
@@ -82,7 +85,7 @@ public:
 
     __device__ __forceinline__ void operator()(std::uint32_t own, std::uint32_t /*common*/) {
         if (first_byte_ + box_row_bytes <= plain_bytes_) {
-            const std::byte* first = rows_.data + first_byte_ + own_byte();
+            const std::byte* first = matrix().data + first_byte_ + own_byte();
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
                 start_packet_copy(place(own, round), in_row(first, stored_[round]));
@@ -130,12 +133,12 @@ public:
 #pragma unroll
         for (int row = 0; row < box_size; row += rows_per_round) {
             sources[row / rows_per_round] =
-                in_row(rows_.data + byte, __shfl_sync(whole_warp, row < warp_size ? stored.x : stored.y,
-                                                      row % warp_size + first_row()));
+                in_row(matrix().data + byte, __shfl_sync(whole_warp, row < warp_size ? stored.x : stored.y,
+                                                         row % warp_size + first_row()));
         }
 #pragma unroll
         for (int box = 0; box < Boxes; ++box) {
-            if (byte + box * box_row_bytes < rows_.bytes) {
+            if (byte + box * box_row_bytes < matrix().bytes) {
 #pragma unroll
                 for (int round = 0; round < box_size / rows_per_round; ++round) {
                     start_packet_copy(place(boxes + box * box_bytes, round),
@@ -149,7 +152,7 @@ private:
     /// Two of the next step's rows for each lane.
     __device__ __forceinline__ uint2 look_up() const {
         const auto one = [&](int row) {
-            return row >= group_.begin && row < group_.end ? static_cast<std::uint32_t>(rows_.order[row])
+            return row >= group_.begin && row < group_.end ? static_cast<std::uint32_t>(matrix().order[row])
                                                            : UINT32_MAX;
         };
         const int row = row_ + static_cast<int>(threadIdx.x % warp_size);

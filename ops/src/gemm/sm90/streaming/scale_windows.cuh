@@ -136,8 +136,8 @@ private:
             const std::int64_t offset = column * params_.weights[0].scales.first.column_stride;
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
-                loaded.scales[round] = __ldca(
-                    reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales) + offset);
+                loaded.scales[round] =
+                    reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales)[offset];
             }
         };
         if (scale_bytes() == 4) {
@@ -151,7 +151,7 @@ private:
             const std::int64_t offset = column * params_.weights[0].zero_points.first.column_stride;
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
-                loaded.zero_points[round] = __ldca(tables_.rows[place_in(round)].zero_points + offset);
+                loaded.zero_points[round] = tables_.rows[place_in(round)].zero_points[offset];
             }
         }
         return loaded;

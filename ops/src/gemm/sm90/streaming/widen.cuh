@@ -41,7 +41,8 @@ struct NibbleRows {
     static __device__ __forceinline__ Stored read(std::uint32_t stage, int chunk) {
         const std::uint32_t row = first_weight_row();
         const std::uint32_t address = stage + row * 64 + (chunk ^ (row / 2 % 4)) * 16;
-        return bits_as<Stored>(std::array{read_shared_packet(address), read_shared_packet(address + 8 * 64)});
+        return bits_as<Stored>(
+            std::array<uint4, 2>{read_shared_packet(address), read_shared_packet(address + 8 * 64)});
     }
 
     /// Sets each operand to widen(bytes, its row's slot). `bytes` has the lane's byte in the low half of both
