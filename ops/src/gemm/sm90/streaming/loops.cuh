@@ -67,7 +67,9 @@ __device__ __forceinline__ void multiply_widened(const StreamingParams& params, 
                                                  std::array<float, Rows / 2>& sums) {
     // Reads of shared memory wait behind those of the products, so they go first if there are registers for
     // them.
-    constexpr int chunks_at_once = Rows == tallest_short_tile ? 1 : Rows == 32 ? 2 : chunks_per_step;
+    constexpr int chunks_at_once = Rows == tallest_short_tile || Widen::loop == StreamingLoop::fp8_weights ? 1
+                                   : Rows == 32                                                            ? 2
+                                                : chunks_per_step;
     std::array<std::array<std::uint32_t, 16>, 2> operands;
     int previous = 0;
     windows.for_each_step<Widen::loop>(steps, [&](SlotAddresses slots,

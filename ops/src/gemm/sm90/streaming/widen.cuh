@@ -126,7 +126,7 @@ struct WidenFp4 : NibbleRows {
 template <class T>
 struct WidenFp8 {
     static constexpr StreamingLoop loop = StreamingLoop::fp8_weights;
-    using Stored = std::array<std::uint16_t, 8>;
+    using Stored = std::array<std::uint32_t, 8>;  ///< Two elements in the low half of each.
 
     static __device__ __forceinline__ Stored read(std::uint32_t stage, int chunk) {
         Stored stored;
@@ -134,7 +134,7 @@ struct WidenFp8 {
         for (int i = 0; i < 8; ++i) {
             const std::uint32_t address = stage + swizzled_place(first_weight_row(), 2 * chunk + i / 4) +
                                           threadIdx.x % 4 * 2 + i % 2 * 8 * box_row_bytes + i / 2 % 2 * 8;
-            asm volatile("ld.shared.b16 %0, [%1];" : "=h"(stored[i]) : "r"(address));
+            asm volatile("ld.shared.u16 %0, [%1];" : "=r"(stored[i]) : "r"(address));
         }
         return stored;
     }
@@ -148,7 +148,9 @@ struct WidenFp8 {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             std::uint32_t halves = 0;
-            asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(stored[4 * part + i]));
+            asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+                : "=r"(halves)
+                : "h"(static_cast<std::uint16_t>(stored[4 * part + i])));
             const float2 values = unpack_pair<Float16>(halves);
             const float scale = __uint_as_float(i % 2 == 0 ? slots.x : slots.z);
             operands[i] = pack_pair<T>(values.x * scale, values.y * scale);
