@@ -69,6 +69,10 @@ struct GemmPolicy {
     bool allow_tf32 = false;  ///< Lets a GPU round f32 operands to 10 bits of mantissa.
     int max_sms = 0;  ///< Leaves the rest of a GPU to other work; 0 is all. For cuBLASLt it is a hint.
     GemmPath path = GemmPath::automatic;  ///< Leave it alone, except to compare kernels.
+    /// Gives a row of the result the same bits whatever the other rows and the rest of this policy. A layer's
+    /// forward then also has the same bits on 1 to 8 ranks, under any strategy. What cannot keep that promise
+    /// throws InvalidArgument. docs/invariance.md has the rules.
+    bool invariant = false;
 };
 
 /// All that gemm() takes besides its three matrices.

@@ -7,6 +7,8 @@
 #include "gemm/autotuning.hpp"
 #include "gemm/dequantizing_plan.hpp"
 #include "gemm/flagged_schedule.hpp"
+#include "gemm/invariant/padded_plan.hpp"
+#include "gemm/invariant/sliced_plan.hpp"
 #include "gemm/problem_views.hpp"
 #include "gemm/quantized_output.hpp"
 #include "kernels/quantize/block_scale_kernels.hpp"
@@ -79,6 +81,10 @@ PlanKey key_of(const GemmProblem& problem, PlanKey::Sizes sizes) {
     add_quantization(key, problem);
     for_each_view(problem, [&](ViewRole, TileIndex, const TensorView& view) { key.add(view); });
     key.add(problem.column_sums.size());
+    if (problem.k_slices > 1) {
+        key.add(problem.k_slices);  // Their bounds follow from k.
+        key.add(problem.slices_in_f32);
+    }
     key.add(problem.flagged != nullptr);
     if (problem.flagged != nullptr) {
         add_schedule(key, *problem.flagged, problem);
@@ -93,6 +99,17 @@ const SharedPlan& general_plan(const GemmProblem& problem) {
 }
 
 SharedPlan GemmEngine::plan(const GemmProblem& problem, Stream& stream) {
+    if (SharedPlan found = direct_plan(problem, stream); found || problem.flagged != nullptr) {
+        return found;
+    }
+    return with_quantized_output(
+        problem.k_slices > 1 ? sliced_plan(problem, stream) : padded_plan(problem, stream), problem);
+}
+
+SharedPlan GemmEngine::direct_plan(const GemmProblem& problem, Stream& stream) {
+    if (problem.k_slices > 1 && !problem.d.empty() && (problem.has_block_scales() || problem.k() == 0)) {
+        return nullptr;
+    }
     if (problem.has_block_scales() || problem.quantized_output) {
         BlockScaleKernels::of(stream.device());
     }

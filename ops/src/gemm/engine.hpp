@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "check.hpp"
 #include "gemm/blas_call.hpp"
 #include "gemm/plan.hpp"
 #include "gemm/plan_cache.hpp"
@@ -27,8 +28,15 @@ public:
     /// the policy allows, all candidates are timed there.
     SharedPlan plan(const GemmProblem& problem, Stream& stream);
 
-    /// The plans that can run the problem under its policy: at least one, unless it is flagged. The first is
-    /// the choice by rule. Each needs prepare() before it runs, and may leave a quantized_output to plan().
+    /// The same without the plans that cut up an invariant problem, so also null if that suits no kernel.
+    SharedPlan direct_plan(const GemmProblem& problem, Stream& stream);
+
+    /// Throws unless the device has a product with a fixed order for operands of this type.
+    virtual void check_invariant(const Check& /*check*/, DType /*operands*/) const {}
+
+    /// The plans that can run the problem under its policy: at least one, unless it is flagged or invariant.
+    /// The first is the choice by rule. Each needs prepare() before it runs, and may leave a quantized_output
+    /// to plan().
     virtual GemmPlans candidates(const GemmProblem& problem, const Device& device) = 0;
 
     /// Returns false, having queued nothing, if the BLAS has no kernel for this mix of types and alignments.

@@ -16,6 +16,7 @@ detail::PreparedGemm prepare(const TensorView& a, const TensorView& b, const Ten
                                       .policy = options.policy};
     const detail::Check check("gemm", stream.device());
     validate(check, problem, "d");
+    validate_invariance(check, options.policy, a.dtype(), stream.device());
     if (options.schedule != nullptr) {
         validate_schedule(check, *options.schedule, problem.m());
     }

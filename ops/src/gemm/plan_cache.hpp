@@ -47,6 +47,7 @@ public:
         add(policy.allow_tf32);
         add(policy.max_sms);
         add(policy.path);
+        add(policy.invariant);
     }
 
     void add(const TensorView& view) {

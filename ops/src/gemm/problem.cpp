@@ -128,6 +128,14 @@ bool GemmProblem::has_block_scales() const {
     return quantized_gate || std::ranges::any_of(b, has_blocks) || std::ranges::any_of(a, has_blocks);
 }
 
+void GemmProblem::cut_into_slices(bool in_f32) {
+    k_slices = slice_count;
+    slices_in_f32 = in_f32;
+    for (int slice = 0; slice < k_slices; ++slice) {
+        slice_bounds[slice + 1] = slice_range(k(), slice).end;
+    }
+}
+
 std::int64_t GemmProblem::m() const {
     return total_size(a, 0);
 }

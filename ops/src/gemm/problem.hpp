@@ -2,6 +2,7 @@
 
 // The one description of a GEMM, from validation to launch.
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -10,6 +11,7 @@
 #include <weft/gemm.hpp>
 
 #include "gemm/grid.hpp"
+#include "gemm/invariant/slices.hpp"
 #include "gemm/operand.hpp"
 #include "kernels/column_sums/kernels.hpp"
 
@@ -66,6 +68,11 @@ struct GemmProblem {
     /// Whether an operand has a scale for each block. Then a has one grid row, and there are no row sums.
     bool has_block_scales() const;
 
+    /// Cuts k as slice_range() does.
+    void cut_into_slices(bool in_f32);
+    /// The part of k that one of the `k_slices` has, if there are several. It may be empty.
+    Range k_slice(int slice) const { return {slice_bounds[slice], slice_bounds[slice + 1]}; }
+
     Grid<Operand> a{};
     Grid<Operand> b{};
     Grid<Output> d{};
@@ -83,6 +90,15 @@ struct GemmProblem {
     const FlaggedLaunch* flagged = nullptr;
     /// The tensors are scratch copies, so a plan may tune its BLAS calls on them.
     bool tunes_blas = false;
+
+    // With several slices, each one's fp32 sum is rounded to the working type, or stays in f32. d is then
+    // those in order, the bias and the residual, with the bits of sum_in_order. An empty slice is a term of
+    // +0. Only for 1 x 1 grids with a LinearEpilogue, without `accumulate`, row sums or a schedule of flags.
+
+    /// Rising from 0 to k. Those below k are multiples of slice_unit, and cut no block of scales.
+    std::array<std::int64_t, slice_count + 1> slice_bounds{};
+    bool slices_in_f32 = false;
+    int k_slices = 1;
 };
 
 }  // namespace weft::detail

@@ -32,6 +32,8 @@ Grid<Tile> to_grid(const Check& check, const char* name, const TileGrid& tiles) 
 
 GemmProblem product(const Check& check, const TileGrid& a, const TileGrid& b, const TileGrid& output,
                     const char* output_name, const TiledMatmulOptions& options) {
+    check.that(!options.policy.invariant,
+               "policy.invariant is set, but the order of the sums depends on where the tiles lie: use gemm");
     return {.a = to_grid<Operand>(check, "a", a),
             .b = to_grid<Operand>(check, "b", b),
             .d = to_grid<Output>(check, output_name, output),

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "gemm/engine.hpp"
 #include "gemm/problem_views.hpp"
 
 namespace weft::detail {
@@ -31,6 +32,11 @@ void validate_gate(const Check& check, Activation activation, std::string_view n
 
 void validate_epilogue(const Check& check, const GemmProblem& problem, const Epilogue& epilogue, bool tiled) {
     const auto* linear = std::get_if<LinearEpilogue>(&epilogue);
+    const bool is_gradient = linear != nullptr ? static_cast<bool>(linear->a_row_sums)
+                                               : std::holds_alternative<ActivationGradientEpilogue>(epilogue);
+    check.that(!problem.policy.invariant || !is_gradient,
+               "policy.invariant is set, but gradients are outside it: it takes neither a_row_sums nor an "
+               "ActivationGradientEpilogue");
     check.that(!is_fp8(problem.operand_type()) || (linear != nullptr && !linear->a_row_sums),
                "FP8 operands need a LinearEpilogue without a_row_sums");
     if (linear != nullptr) {
@@ -185,6 +191,12 @@ void validate_scale(const Check& check, std::string_view name, const TensorView&
     }
     check.that(static_cast<bool>(scale), "{} is missing, and its operand {} is FP8", name, operand);
     check.scalar(name, scale);
+}
+
+void validate_invariance(const Check& check, const GemmPolicy& policy, DType operands, const Device& device) {
+    if (policy.invariant) {
+        GemmEngine::of(device).check_invariant(check, operands);
+    }
 }
 
 void validate(const Check& check, const GemmProblem& problem, const char* output_name) {

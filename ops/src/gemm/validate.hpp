@@ -30,6 +30,9 @@ inline void validate_policy(const Check& check, const GemmPolicy& policy) {
     check.that(policy.max_sms >= 0, "max_sms is negative: {}", policy.max_sms);
 }
 
+/// Throws if the policy is invariant, and the device cannot multiply operands of this type so.
+void validate_invariance(const Check& check, const GemmPolicy& policy, DType operands, const Device& device);
+
 inline void validate_activation(const Check& check, Activation activation) {
     check.that(to_string(activation) != "unknown", "{} is not an Activation", static_cast<int>(activation));
 }

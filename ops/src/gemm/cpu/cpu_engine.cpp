@@ -1,4 +1,4 @@
-// GEMM on the CPU: OpenBLAS in fp32, with narrower operands widened first.
+// GEMM on the CPU: OpenBLAS in fp32, with narrower operands widened first. An invariant one is Weft's own.
 
 #include <algorithm>
 #include <vector>
@@ -9,6 +9,7 @@
 
 #include "check.hpp"
 #include "cpu/host_kernels.hpp"
+#include "gemm/cpu/ordered_product.hpp"
 #include "gemm/engine.hpp"
 #include "kernels/quantize/kernels.hpp"
 
@@ -33,6 +34,10 @@ public:
     const float* data() const { return data_; }
     blasint leading() const { return static_cast<blasint>(layout_.leading); }
     CBLAS_TRANSPOSE operation() const { return layout_.row_major ? CblasNoTrans : CblasTrans; }
+    HostMatrix matrix() const {
+        return layout_.row_major ? HostMatrix{data_, layout_.leading, 1}
+                                 : HostMatrix{data_, 1, layout_.leading};
+    }
 
 private:
     BlasLayout layout_;
@@ -46,9 +51,13 @@ void host_matmul(const BlasCall& call) {
     const Shape& shape = call.d.shape();
     const auto n = static_cast<blasint>(shape[1]);
     std::vector<float> product(static_cast<std::size_t>(shape.element_count()));
-    cblas_sgemm(CblasRowMajor, a.operation(), b.operation(), static_cast<blasint>(shape[0]), n,
-                static_cast<blasint>(call.a.values.size(1)), 1.0F, a.data(), a.leading(), b.data(),
-                b.leading(), 0.0F, product.data(), n);
+    if (call.policy.invariant) {
+        ordered_product(a.matrix(), b.matrix(), product.data(), shape[0], n, call.a.values.size(1));
+    } else {
+        cblas_sgemm(CblasRowMajor, a.operation(), b.operation(), static_cast<blasint>(shape[0]), n,
+                    static_cast<blasint>(call.a.values.size(1)), 1.0F, a.data(), a.leading(), b.data(),
+                    b.leading(), 0.0F, product.data(), n);
+    }
     if (call.a.scale) {
         const float scale = read_scale(call.a.scale) * read_scale(call.b.scale);
         for (float& value : product) {
@@ -75,7 +84,8 @@ public:
     }
 
     GemmPlans candidates(const GemmProblem& problem, const Device& /*device*/) override {
-        return problem.flagged != nullptr ? GemmPlans{} : GemmPlans{general_plan(problem)};
+        return problem.flagged != nullptr || problem.k_slices > 1 ? GemmPlans{}
+                                                                  : GemmPlans{general_plan(problem)};
     }
 
 private:

@@ -37,7 +37,23 @@ public:
         return cublaslt_.run(call, {}, stream);
     }
 
+    void check_invariant(const Check& check, DType operands) const override {
+        check.that(own_kernels_ != nullptr,
+                   "policy.invariant is set, but only the Hopper kernels have a fixed order on a GPU, and "
+                   "this GPU or this build has none");
+        check.that(operands == DType::bf16 || operands == DType::f16,
+                   "policy.invariant is set, which on a GPU takes bf16 or f16, but the operands are {}",
+                   operands);
+    }
+
     GemmPlans candidates(const GemmProblem& problem, const Device& device) override {
+        // Neither cuBLASLt nor the kernels for block scales promise an order.
+        if (problem.policy.invariant) {
+            if (problem.has_block_scales()) {
+                return problem.flagged != nullptr ? GemmPlans{} : GemmPlans{general_plan(problem)};
+            }
+            return own_kernels_ ? own_kernels_->offer(problem, device).plans : GemmPlans{};
+        }
         const GemmPath path = problem.policy.path;
         ArchitectureKernels::Offer own;
         if (own_kernels_ && (path == GemmPath::automatic || path == GemmPath::hopper)) {

@@ -14,7 +14,11 @@ public:
         : engine_(GemmEngine::of(device)), portable_(GroupedKernels::of(device)) {}
 
     void run(const GroupedProduct& product, Stream& stream) const {
-        if (!product.is_empty() && !engine_.run_own_kernel(product, stream)) {
+        // All kernels walk k in order, but they apply scales at different points.
+        const bool must_be_portable =
+            product.epilogue.is_invariant &&
+            (product.b[0].format.type != WeightType::plain || product.b[1].format.type != WeightType::plain);
+        if (!product.is_empty() && (must_be_portable || !engine_.run_own_kernel(product, stream))) {
             portable_.run(product, stream);
         }
     }

@@ -11,6 +11,13 @@ namespace weft::detail::sm90 {
 
 namespace {
 
+/// Whether SliceSumEpilogue can take a problem with slices.
+bool suits_slice_sum(const GemmProblem& problem) {
+    const TensorView& residual = problem.epilogue<LinearEpilogue>()->residual;
+    return !problem.slices_in_f32 && problem.d.front().values.dtype() == problem.operand_type() &&
+           (!residual || residual.dtype() == problem.operand_type());
+}
+
 bool suits_kernels(const GemmProblem& problem) {
     constexpr double most_outputs = 0x1p40;  // Leaves room to count tiles in 32 bits.
     if (problem.has_block_scales() || size_of(problem.operand_type()) != 2 ||
@@ -43,6 +50,22 @@ int steps_to_prefetch(std::int64_t m, std::int64_t readers) {
         std::clamp<std::int64_t>(bytes / (readers * panel_bytes), 2, m <= 64 ? 6 : (m <= 192 ? 4 : 2)));
 }
 
+/// Whether a swapped configuration sums as an invariant problem must: in one run, or slice by slice.
+bool keeps_order(const GemmProblem& problem, const Config& config) {
+    if (config.splits > 1) {
+        return config.splits == filled_slices(problem);
+    }
+    return problem.k_slices == 1 || (config.tile == TileKind::short_split && !config.shares_sm);
+}
+
+/// Blocks that cannot share out k may be too few to keep memory busy, unless each has more loads in flight.
+Config deepened(Config config, std::int64_t blocks, const GpuLimits& gpu) {
+    if (2 * blocks <= gpu.sms) {
+        config.stage_limit = most_deep_stages;
+    }
+    return config;
+}
+
 /// Those with tiles of `rows` rows.
 void add_splits(std::vector<Config>& configs, const GemmProblem& problem, int rows, const GpuLimits& gpu) {
     const Axes axes(problem, rows);
@@ -70,7 +93,11 @@ void add_splits(std::vector<Config>& configs, const GemmProblem& problem, int ro
                     config.shares_sm = shares_sm;
                     config.prefetched_steps = steps_to_prefetch(
                         problem.m(), tiles * config.splits / (shares_b ? blocks_per_pair : 1));
-                    configs.push_back(config);
+                    if (!problem.policy.invariant) {
+                        configs.push_back(config);
+                    } else if (keeps_order(problem, config)) {
+                        configs.push_back(deepened(config, tiles * config.splits, gpu));
+                    }
                 }
             }
         }
@@ -84,9 +111,18 @@ int sm_budget(const GemmProblem& problem, const GpuLimits& gpu) {
     return problem.flagged != nullptr ? std::min(wanted, problem.flagged->max_sms) : wanted;
 }
 
+int filled_slices(const GemmProblem& problem) {
+    int count = problem.k_slices;
+    while (count > 1 && problem.k_slice(count - 1).empty()) {
+        --count;
+    }
+    return count;
+}
+
 TensorView staged_addend(const GemmProblem& problem) {
     const auto* linear = problem.epilogue<LinearEpilogue>();
-    if (linear == nullptr || problem.d.size() > 1 || (problem.accumulate && linear->residual)) {
+    if (linear == nullptr || problem.d.size() > 1 || problem.k_slices > 1 ||
+        (problem.accumulate && linear->residual)) {
         return {};
     }
     const TensorView& d = problem.d.front().values;
@@ -106,6 +142,9 @@ EpilogueKind epilogue_kind(const GemmProblem& problem, const Config& config) {
     if (problem.flagged != nullptr && problem.flagged->kind == FlaggedLaunch::Kind::scatter) {
         return EpilogueKind::scatter;
     }
+    if (problem.k_slices > 1) {
+        return config.splits > 1 ? EpilogueKind::store : EpilogueKind::slice_sum;
+    }
     const bool adds =
         problem.accumulate || std::ranges::any_of(problem.d, [](const Output& tile) {
             return std::get<LinearEpilogue>(tile.epilogue).residual || tile.values.dtype() == DType::f32;
@@ -119,7 +158,7 @@ StageLayout layout_for(EpilogueKind epilogue, const Config& config, int common_r
     const bool queues_saved = epilogue == EpilogueKind::activation_gradient;
     const int room = (config.shares_sm ? half_sm_stage_bytes : whole_sm_stage_bytes) -
                      (queues_saved ? saved_queue_bytes : 0);
-    const int stages = std::min(room / stage_bytes, most_stages);
+    const int stages = std::min(room / stage_bytes, config.stage_limit);
     if (queues_saved && stages < whole_sm_stage_bytes / largest_stage) {
         return {stages + 1, stages, largest_stage, config.prefetched_steps};
     }
@@ -132,6 +171,9 @@ std::vector<Config> configs_for(const GemmProblem& problem, const GpuLimits& gpu
     }
     std::vector<Config> configs{Config{}};
     const EpilogueKind epilogue = epilogue_kind(problem, configs.front());
+    if (problem.k_slices > 1 && !suits_slice_sum(problem)) {
+        configs.clear();
+    }
     const bool may_swap =
         problem.flagged == nullptr && problem.a.rows() == 1 && is_k_major(problem.a.front().values);
     const bool may_split =

@@ -32,8 +32,9 @@ struct Config {
     int box_columns = box_size;
     int splits = 1;
     int pairing = blocks_per_pair;
-    bool shares_b = false;     ///< As in SplitParams.
-    bool shares_sm = false;    ///< It takes half of each SM, so that the next kernel can start beside it.
+    bool shares_b = false;   ///< As in SplitParams.
+    bool shares_sm = false;  ///< It takes half of each SM, so that the next kernel can start beside it.
+    int stage_limit = most_stages;
     int prefetched_steps = 2;  ///< As in StageLayout.
     bool streams_b = false;    ///< As in TileSource.
     double microseconds = 0;   ///< By the cost model.
@@ -41,6 +42,9 @@ struct Config {
 
 /// The SMs that a launch may use.
 int sm_budget(const GemmProblem& problem, const GpuLimits& gpu);
+
+/// How many of the problem's k_slices are not empty. Those come first.
+int filled_slices(const GemmProblem& problem);
 
 /// The one matrix that is added to the product, if it can come through the stages; otherwise an absent view.
 TensorView staged_addend(const GemmProblem& problem);

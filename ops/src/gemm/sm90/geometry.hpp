@@ -44,6 +44,8 @@ constexpr int most_swapped_rows = 256;
 constexpr int whole_sm_stage_bytes = 192 * 1024;
 constexpr int half_sm_stage_bytes = 112 * 1024;
 constexpr int most_stages = 8;
+/// A kernel that claims no tiles may have this many.
+constexpr int most_deep_stages = 10;
 /// Before them lie the barriers.
 constexpr int shared_header_bytes = 1024;
 

@@ -21,7 +21,7 @@ constexpr int fewest_persistent_rows = 128;
 constexpr int most_short_rows = 128;
 
 /// With a split k, `store` stands for every linear epilogue.
-enum class EpilogueKind : std::uint8_t { store, add, activation, activation_gradient, scatter };
+enum class EpilogueKind : std::uint8_t { store, add, activation, activation_gradient, scatter, slice_sum };
 
 struct KernelRow {
     TileKind tile;
@@ -35,6 +35,7 @@ struct KernelRow {
 std::vector<KernelRow> activation_kernels();
 std::vector<KernelRow> grouped_kernels();
 std::vector<KernelRow> wide_kernels();
+std::vector<KernelRow> slice_kernels();
 std::vector<KernelRow> split_kernels();
 
 }  // namespace weft::detail::sm90

@@ -32,6 +32,17 @@ struct FoldedColumnSum {
     std::int64_t columns = 0;
 };
 
+/// The parts of k whose sums are added up in order: a problem's slices, or the splits of a cluster.
+struct Slices {
+    int count = 1;                                           ///< None is empty.
+    std::array<int, most_cluster_blocks + 1> first_steps{};  ///< Of each, and the end.
+    bool are_rounded = false;  ///< To the operands' type, before they are added.
+    float zero = -0.0F;  ///< What the total starts from. Minus zero adds nothing, even to the sign of a zero.
+};
+
+/// The floats that a block keeps of each panel of its tile, between slices. The sweep's last step overhangs.
+constexpr int totals_per_panel = (block_rows + 4) * panel_columns;
+
 struct PersistentParams {
     WEFT_HOST_DEVICE Activation epilogue_activation() const { return activation; }
 
@@ -55,6 +66,8 @@ struct PersistentParams {
     std::array<FoldedColumnSum, most_tiles> column_sums{};
     std::array<OutputRow, most_tiles> outputs{};
     FlagParams flags{};
+    Slices slices{};
+    float* totals = nullptr;  ///< With several slices: [blocks, panels_per_tile, totals_per_panel].
 };
 
 struct SplitParams {
@@ -62,9 +75,9 @@ struct SplitParams {
     StageLayout layout;
     int pairing = 1;        ///< 2 if blocks with neighbouring panels share their loads of a.
     bool shares_b = false;  ///< They have neighbouring rows instead, and share their loads of b.
-    int splits = 1;         ///< No more than k has boxes.
-    std::array<int, most_cluster_blocks + 1> first_steps{};  ///< Of each split, and the end.
-    int rows_per_split = 0;                                  ///< Those of a tile that each split adds up.
+    Slices splits{};
+    int rows_per_split = 0;  ///< Those of a tile that each split adds up.
+    Slices slices{};         ///< Those that a lone block takes in turn.
     bool accumulate = false;
     Activation activation = Activation::gelu_tanh;
     ActivationMatrices forward{};  ///< Null for a linear epilogue.

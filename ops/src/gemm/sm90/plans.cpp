@@ -28,6 +28,26 @@ TileSource<Rows, Depth> source_for(const GemmProblem& problem, const Config& con
     return source;
 }
 
+int steps_before(std::int64_t k) {
+    return static_cast<int>(ceil_div(k, box_size));
+}
+
+Slices equal_splits(const GemmProblem& problem, int count) {
+    Slices splits{.count = count};
+    for (int split = 1; split <= count; ++split) {
+        splits.first_steps[split] = steps_before(problem.k()) * split / count;
+    }
+    return splits;
+}
+
+/// The problem's k_slices, if it has several.
+Slices slices_of(const GemmProblem& problem) {
+    Slices slices{.count = filled_slices(problem), .are_rounded = !problem.slices_in_f32};
+    std::ranges::transform(problem.slice_bounds, slices.first_steps.begin(), steps_before);
+    slices.zero = slices.count < problem.k_slices ? 0.0F : -0.0F;  // An empty slice is a term of +0.
+    return slices;
+}
+
 class Sm90Plan : public GemmPlan {
 public:
     Sm90Plan(const GemmProblem& problem, const Config& config, const KernelRow& row)
@@ -67,7 +87,8 @@ public:
                      .layout = {},
                      .order = {config.axes(problem), config.is_swapped(), sm_budget},
                      .streams_output = problem.d.front().values.bytes() > l2_bytes,
-                     .accumulate = problem.accumulate},
+                     .accumulate = problem.accumulate,
+                     .slices = slices_of(problem)},
           shared_bytes_(row.most_shared_bytes),
           counters_(counters) {
         constants_.layout = layout_for(row.epilogue, config, config.common_rows(constants_.order));
@@ -94,6 +115,13 @@ public:
                 params.has_bias || std::ranges::any_of(params.outputs[row], [](const OutputTile& tile) {
                     return static_cast<bool>(tile.bias);
                 });
+        }
+        Tensor totals;
+        if (problem.k_slices > 1) {
+            totals = Tensor({params.order.clusters * blocks_per_pair, panels_per_tile, totals_per_panel},
+                            DType::f32, stream);
+            params.totals = static_cast<float*>(totals.data());
+            params.has_bias = false;  // The epilogue warps add it, after the last slice.
         }
         place_column_sums(problem, params, stream);
         if (problem.flagged != nullptr) {
@@ -145,20 +173,19 @@ class SplitPlan final : public Sm90Plan {
 public:
     SplitPlan(const GemmProblem& problem, const Config& config, const KernelRow& row, const Device& device)
         : Sm90Plan(problem, config, row),
-          constants_{.source = source_for<1, 1>(problem, config, device),
-                     .layout = layout_for(row.epilogue, config, config.rows),
-                     .pairing = config.pairing,
-                     .shares_b = config.shares_b,
-                     .splits = config.splits,
-                     .rows_per_split = ceil_div(
-                         static_cast<int>(std::min<std::int64_t>(config.rows, problem.m())), config.splits),
-                     .accumulate = problem.accumulate},
+          constants_{
+              .source = source_for<1, 1>(problem, config, device),
+              .layout = layout_for(row.epilogue, config, config.rows),
+              .pairing = config.pairing,
+              .shares_b = config.shares_b,
+              .splits = problem.k_slices > 1 && config.splits > 1 ? slices_of(problem)
+                                                                  : equal_splits(problem, config.splits),
+              .rows_per_split =
+                  ceil_div(static_cast<int>(std::min<std::int64_t>(config.rows, problem.m())), config.splits),
+              .slices = slices_of(problem),
+              .accumulate = problem.accumulate},
           shared_bytes_(shared_header_bytes +
-                        (config.shares_sm ? half_sm_stage_bytes : whole_sm_stage_bytes)) {
-        for (int split = 0; split <= config.splits; ++split) {
-            constants_.first_steps[split] = constants_.source.axes.k.units * split / config.splits;
-        }
-    }
+                        (config.shares_sm ? half_sm_stage_bytes : whole_sm_stage_bytes)) {}
 
     std::string_view name() const override { return "hopper-decode"; }
 
@@ -172,7 +199,7 @@ public:
             params.forward = {*forward, problem.d.front().values};
         }
         const Axes& axes = params.source.axes;
-        const int cluster_size = params.pairing * params.splits;
+        const int cluster_size = params.pairing * params.splits.count;
         const dim3 grid(cluster_size, ceil_div(axes.m.units, params.shares_b ? params.pairing : 1),
                         ceil_div(axes.n.units, params.shares_b ? 1 : params.pairing));
         launch(&params, grid, cluster_size, shared_bytes_, stream);
@@ -188,7 +215,7 @@ private:
 Sm90Kernels::Sm90Kernels(const Device& device)
     : limits_{.sms = gpu_attribute(cudaDevAttrMultiProcessorCount, device)}, counters_(device) {
     for (const std::vector<KernelRow>& part :
-         {grouped_kernels(), activation_kernels(), wide_kernels(), split_kernels()}) {
+         {grouped_kernels(), activation_kernels(), wide_kernels(), slice_kernels(), split_kernels()}) {
         table_.insert(table_.end(), part.begin(), part.end());
     }
     for (const KernelRow& row : table_) {

@@ -20,7 +20,7 @@ struct ExpertActivation {
           clamp(swiglu_clamp.value_or(SwigluClamp{})) {}
 
     /// Calls use(i, the output at z[i] and gate[i] with its slopes) for each element.
-    template <class Use>
+    template <class Sigmoid = ExactSigmoid, class Use>
     WEFT_HOST_DEVICE void evaluate_piece(const Piece& z, const Piece& gate, const Use& use) const {
         if (is_clamped) {
             for (int i = 0; i < piece_size; ++i) {
@@ -30,7 +30,7 @@ struct ExpertActivation {
         }
         visit_activation(kind, [&](auto constant) {
             for (int i = 0; i < piece_size; ++i) {
-                use(i, activation_gradients<decltype(constant)::value>(1.0F, z[i], gate[i]));
+                use(i, activation_gradients<decltype(constant)::value, Sigmoid>(1.0F, z[i], gate[i]));
             }
         });
     }
@@ -90,8 +90,14 @@ struct GroupedEpilogue {
         if (g) {
             store_piece(g, at, gates);
         }
-        activation.evaluate_piece(values, gates,
-                                  [&](int i, const ActivationGradients& f) { values[i] = f.output; });
+        const auto keep = [&](int i, const ActivationGradients& f) { values[i] = f.output; };
+#ifdef __CUDA_ARCH__
+        if (is_invariant && d.first.dtype == DType::bf16) {  // As the Hopper kernels do.
+            activation.evaluate_piece<FastSigmoid>(values, gates, keep);
+            return;
+        }
+#endif
+        activation.evaluate_piece(values, gates, keep);
     }
 
     /// Turns the gradient of the weighted output into that of z.
@@ -131,6 +137,9 @@ struct GroupedEpilogue {
     MatrixRef gate_gradient{};
     MatrixRef weighted_output{};
     MatrixRef weight_gradient_parts{};  ///< Output f32 [m, n / columns_per_part, rounded up].
+
+    /// Whether every kernel that may take a forward product must give the same bits.
+    bool is_invariant = false;
 };
 
 }  // namespace weft::detail

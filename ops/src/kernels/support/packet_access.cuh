@@ -28,6 +28,10 @@ __device__ __forceinline__ void visit_flag(bool flag, const Visitor& visitor) {
     }
 }
 
+__device__ __forceinline__ Packet filled_packet(float value) {
+    return {value, value, value, value, value, value, value, value};
+}
+
 /// Adds up the lanes whose numbers are equal modulo `Stride`, as a tree. Each gets its total.
 template <int Stride>
 __device__ __forceinline__ void sum_across_lanes(Packet& values) {

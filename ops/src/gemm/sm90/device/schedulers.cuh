@@ -67,10 +67,13 @@ protected:
         return {uniform(posted.x), uniform(posted.y), uniform(posted.z), uniform(posted.w)};
     }
 
+    /// Makes receive() give its last item once more.
+    __device__ __forceinline__ void step_back() { --count_; }
+
 private:
     const PersistentParams& params_;
     Shared& shared_;
-    unsigned count_ = 0;  // Of calls of receive().
+    unsigned count_ = 0;  // Of the items received.
     int claimed_ = -1;
 };
 
@@ -139,6 +142,44 @@ private:
     std::uint32_t arrived_ = 0;  // A bit for each segment that is known to have.
 };
 
+/// Gives each claimed tile as one Work for each slice of k, in their order. Work::serial is the slice.
+template <class Tile>
+class ClaimedSlices : public ClaimedTiles<Tile> {
+public:
+    using Tiles = ClaimedTiles<Tile>;
+
+    __device__ __forceinline__ ClaimedSlices(const PersistentParams& params, ItemClaims::Shared& shared)
+        : Tiles(params, shared), slices_(params.slices) {}
+
+    __device__ __forceinline__ void claim() {
+        if (slice_ == 0) {
+            Tiles::claim();
+        }
+    }
+
+    __device__ __forceinline__ void post() {
+        if (slice_ == 0) {
+            Tiles::post();
+        }
+    }
+
+    __device__ __forceinline__ Work next() {
+        if (slice_ > 0) {
+            this->step_back();
+        }
+        Work work = Tiles::next();
+        work.first_step = slices_.first_steps[slice_];
+        work.steps = slices_.first_steps[slice_ + 1] - work.first_step;
+        work.serial = slice_;
+        slice_ = slice_ + 1 == slices_.count ? 0 : slice_ + 1;
+        return work;
+    }
+
+private:
+    const Slices& slices_;
+    int slice_ = 0;  // Of the next Work.
+};
+
 /// A block has one Work, and a cluster shares out the k of a tile, or of a pair of tiles. That spreads the
 /// reading of b over all SMs when tiles are few. The grid is (the cluster, along m, along n).
 template <class Tile>
@@ -174,18 +215,40 @@ public:
         const auto paired = [&](unsigned index) {
             return static_cast<int>(index) * params_.pairing + pairing().place;
         };
-        const int first_step = params_.first_steps[split()];
+        const int first_step = params_.splits.first_steps[split()];
         return {.row_unit = params_.shares_b ? paired(blockIdx.y) : static_cast<int>(blockIdx.y),
                 .first_panel = params_.shares_b ? static_cast<int>(blockIdx.z) : paired(blockIdx.z),
                 .panels = is_first ? 1 : 0,
                 .first_step = first_step,
-                .steps = params_.first_steps[split() + 1] - first_step,
+                .steps = params_.splits.first_steps[split() + 1] - first_step,
                 .serial = 0};
     }
 
 private:
     const Params& params_;
     bool is_first_ = true;
+};
+
+/// Without a split, gives the block's tile as one Work for each slice of k, in their order.
+template <class Tile>
+class SlicesInTurn : public SplitK<Tile> {
+public:
+    __device__ __forceinline__ SlicesInTurn(const SplitParams& params, typename SplitK<Tile>::Shared& shared)
+        : SplitK<Tile>(params, shared), slices_(params.slices) {}
+
+    __device__ __forceinline__ Work next() {
+        Work work = SplitK<Tile>::next();
+        work.panels = slice_ < slices_.count ? 1 : 0;
+        if (work) {
+            work.first_step = slices_.first_steps[slice_];
+            work.steps = slices_.first_steps[++slice_] - work.first_step;
+        }
+        return work;
+    }
+
+private:
+    const Slices& slices_;
+    int slice_ = 0;  // Of the next Work.
 };
 
 }  // namespace weft::detail::sm90

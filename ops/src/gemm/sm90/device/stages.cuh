@@ -29,8 +29,8 @@ struct StageBarriers {
         }
     }
 
-    std::array<Barrier, most_stages> full;
-    std::array<Barrier, most_stages> empty;
+    std::array<Barrier, most_deep_stages> full;
+    std::array<Barrier, most_deep_stages> empty;
 };
 
 /// A thread's place in the stages. A stage holds the block's own operand, and then the common one.
@@ -123,7 +123,7 @@ private:
         return {base_ + stage * std::uint32_t{sizeof(Barrier)}};
     }
     __device__ __forceinline__ BarrierAt empty(std::uint32_t stage) const {
-        return full(most_stages + stage);
+        return full(most_deep_stages + stage);
     }
     __device__ __forceinline__ void wait_until_empty() const { empty(stage_).wait(parity_ ^ 1U); }
 

@@ -7,6 +7,16 @@
 
 namespace weft::detail::sm90 {
 
+template <class T, std::size_t Count>
+__device__ __forceinline__ void round_sums(std::array<float, Count>& sums) {
+#pragma unroll
+    for (std::size_t i = 0; i < Count; i += 2) {
+        const float2 rounded = unpack_pair<T>(pack_pair<T>(sums[i], sums[i + 1]));
+        sums[i] = rounded.x;
+        sums[i + 1] = rounded.y;
+    }
+}
+
 /// With `Activates` for an ActivationEpilogue, and otherwise for a linear one. The math warps run all of it.
 template <bool Activates>
 struct ClusterSum {
@@ -38,7 +48,10 @@ struct ClusterSum {
         __device__ __forceinline__ void flush() {}
 
         template <std::size_t Count>
-        __device__ __forceinline__ void take(const std::array<float, Count>& sums, StageCursor& /*stages*/) {
+        __device__ __forceinline__ void take(std::array<float, Count>& sums, StageCursor& /*stages*/) {
+            if (!Activates && params_.splits.are_rounded) {
+                round_sums<T>(sums);
+            }
             sums_.store(sums);
         }
 
@@ -49,9 +62,10 @@ struct ClusterSum {
                                   .begin = begin,
                                   .end = min(begin + params_.rows_per_split, tile.end - tile.offset),
                                   .columns = params_.source.axes.n.locate(work.first_panel),
-                                  .splits = params_.splits,
+                                  .splits = params_.splits.count,
                                   .first_block = scheduler_.pairing().place,
-                                  .block_step = params_.pairing};
+                                  .block_step = params_.pairing,
+                                  .zero = params_.splits.zero};
             sums_.share([&] {
                 if constexpr (Activates) {
                     visit_for_epilogue<T>(params_.activation, [&](const auto& activate) {

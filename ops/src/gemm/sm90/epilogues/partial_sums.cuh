@@ -21,6 +21,7 @@ struct SummedRows {
     /// Split s is block first_block + s * block_step of the cluster.
     int first_block = 0;
     int block_step = 1;
+    float zero = 0;  ///< As in Slices.
 };
 
 class PartialSums {
@@ -113,7 +114,11 @@ private:
 #pragma unroll 1
         for (int row = rows.begin + static_cast<int>(threadIdx.x) / packets_per_row; row < end;
              row += batch * rows_per_step) {
-            std::array<std::array<Packet, Boxes>, batch> sums{};
+            std::array<std::array<Packet, Boxes>, batch> sums;
+#pragma unroll
+            for (int i = 0; i < batch * Boxes; ++i) {
+                sums[i / Boxes][i % Boxes] = filled_packet(rows.zero);
+            }
 #pragma unroll 2
             for (int split = 0; split < rows.splits; ++split) {
                 const auto* of_split = static_cast<const float*>(
