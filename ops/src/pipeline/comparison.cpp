@@ -79,6 +79,7 @@ void Comparison::add_options(Overlap overlap, PartialSums partial_sums, const Ge
     option("policy.tune", policy.tune);
     option("policy.allow_tf32", policy.allow_tf32);
     option("policy.max_sms", policy.max_sms);
+    option("policy.invariant", policy.invariant);
     option("policy.path",
            name_among({"automatic", "cublaslt_unfused", "cublaslt_epilogue", "hopper"}, policy.path));
 }

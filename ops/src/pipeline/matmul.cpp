@@ -2,6 +2,7 @@
 
 #include "pipeline/matmul.hpp"
 
+#include "gemm/invariant/sliced_plan.hpp"
 #include "gemm/validate.hpp"
 #include "pipeline/comparison.hpp"
 #include "pipeline/operands.hpp"
@@ -50,19 +51,70 @@ void add_projection(GemmProblem& problem, const Operand& weight, const TensorVie
     problem.d.append(1, {y, LinearEpilogue{.bias = bias}});
 }
 
-ReducingGemm::ReducingGemm(const Tokens& tokens, const ReducedProduct& product, Stream& stream)
-    : reduction_(reduce_pipeline(tokens,
-                                 {.y = product.y,
-                                  .addends = product.addends,
-                                  .norm = product.norm,
-                                  .has_gemm_producer = true,
-                                  .partial_sums = product.partial_sums},
-                                 product.overlap, stream)),
-      gemm_({.a = product.a,
-             .b = product.b,
-             .d = Output{reduction_.pipeline->buffer(), reduction_.epilogue},
-             .policy = product.policy},
-            stream, reduction_.pipeline.get()) {}
+ReducingGemm::ReducingGemm(const Tokens& tokens, const ReducedProduct& product, Stream& stream) {
+    const int ranks = tokens.group().size();
+    ReduceJob job{.y = product.y,
+                  .addends = product.addends,
+                  .norm = product.norm,
+                  .has_gemm_producer = true,
+                  .partial_sums = product.partial_sums,
+                  .in_slices = product.policy.invariant && ranks > 1};
+    if (!job.in_slices) {
+        reduction_ = reduce_pipeline(tokens, job, product.overlap, stream);
+    } else if (const Strategy strategy = choose_reduction(tokens, job, product.overlap, stream);
+               ranks == slice_count && strategy.overlap != Overlap::off) {
+        // A rank is a slice, and these strategies add in the order of the ranks anyway.
+        reduction_ = reduce_by(strategy, tokens, job, product.overlap, stream);
+    } else {
+        job.has_gemm_producer = false;
+        sliced_ = std::make_unique<SlicedReduction>(strategy, tokens, job, product.overlap, stream);
+        prepare_slices(product, stream);
+        return;
+    }
+    GemmProblem problem{.a = product.a,
+                        .b = product.b,
+                        .d = Output{reduction_.pipeline->buffer(), reduction_.epilogue},
+                        .policy = product.policy};
+    if (product.policy.invariant && ranks == 1) {
+        problem.cut_into_slices(job.partial_type() == DType::f32);
+    }
+    gemm_.emplace(problem, stream, reduction_.pipeline.get());
+}
+
+void ReducingGemm::prepare_slices(const ReducedProduct& product, Stream& stream) {
+    const Operand& a = product.a.front();
+    const std::int64_t slices = sliced_->slices();
+    slice_gemms_.reserve(sliced_->pieces().size() * static_cast<std::size_t>(slices));
+    for (const SlicedReduction::Piece& piece : sliced_->pieces()) {
+        for (std::int64_t slice = 0; slice < slices; ++slice) {
+            const Range k = split_in_units(a.size(1), slices, slice, slice_unit);
+            slice_gemms_.emplace_back(slice_problem(a, product.b.front(), piece.rows, k,
+                                                    sliced_->term(piece, slice), product.policy),
+                                      stream);
+        }
+    }
+}
+
+void ReducingGemm::run(Stream& stream) {
+    if (gemm_) {
+        gemm_->run(stream);
+        return;
+    }
+    const auto slices = static_cast<std::size_t>(sliced_->slices());
+    sliced_->run(stream, [&](std::size_t piece) {
+        for (PreparedGemm& gemm : std::span(slice_gemms_).subspan(piece * slices, slices)) {
+            gemm.run(stream);
+        }
+    });
+}
+
+void ReducingGemm::finish(Stream& stream) const {
+    if (gemm_) {
+        reduction_.pipeline->finish(stream);
+    } else {
+        sliced_->finish(stream);
+    }
+}
 
 }  // namespace detail
 
@@ -87,6 +139,7 @@ void all_gather_matmul(const Group& group, const TensorView& x, const std::vecto
         const std::int64_t k = operands.weight_shape("weight", weights[0])[0];
         operands.factor("x", x, found.own_shape(k), "x_scale", options.x_scale);
         validate_policy(check, options.policy);
+        validate_invariance(check, options.policy, x.dtype(), stream.device());
         for (std::size_t j = 0; j < weights.size(); ++j) {
             const std::int64_t n = operands.weight_shape("weight", weights[j])[1];
             const detail::Operand weight =
@@ -123,6 +176,9 @@ void matmul_reduce_scatter(const Group& group, const TensorView& x, const Tensor
         operands.factor("x", x, found.whole_shape(shape[0]), "x_scale", options.x_scale);
         b = detail::add_weight(operands, weight, shape, 0, 1, options);
         validate_policy(check, options.policy);
+        check.that(
+            !options.policy.invariant,
+            "policy.invariant is set, but this call does not know the whole k: use row_linear_forward");
         operands.output("y", y, found.own_shape(shape[1]));
         return found;
     });

@@ -226,8 +226,9 @@ private:
 
 std::unique_ptr<Pipeline> peer_reduce(const Tokens& tokens, const ReduceJob& job,
                                       const OverlapRequest& request, Stream& stream) {
-    Exchanges exchanges{.scatter = open_exchange<ScatterExchange>(tokens, job.y.size(1), job.partial_type(),
-                                                                  request, stream)};
+    const std::int64_t width = job.partial_width(tokens.group().size());
+    Exchanges exchanges{
+        .scatter = open_exchange<ScatterExchange>(tokens, width, job.partial_type(), request, stream)};
     if (exchanges.scatter && tokens.spread() == Spread::replicated) {
         exchanges.gather =
             open_exchange<GatherExchange>(tokens, job.y.size(1), job.y.dtype(), request, stream);

@@ -6,6 +6,7 @@
 
 #include <weft/pipeline.hpp>
 
+#include "gemm/invariant/slices.hpp"
 #include "kernels/norm/normed_sum.hpp"
 #include "pipeline/small_vector.hpp"
 #include "pipeline/strategy.hpp"
@@ -66,6 +67,10 @@ struct ReduceJob {
     DType partial_type() const { return partial_sum_type(partial_sums, working_type()); }
     /// Whether the partial sums or y are wider than the working type. A last pass then writes y.
     bool widens() const { return partial_type() != working_type() || y.dtype() != working_type(); }
+    /// The columns of a partial sum.
+    std::int64_t partial_width(int ranks) const {
+        return y.size(1) * (in_slices ? slices_of_rank(ranks, 0).size() : 1);
+    }
 
     TensorView y{};
     LinearEpilogue addends{};
@@ -76,11 +81,21 @@ struct ReduceJob {
     /// buffer then gets memory only if that GEMM asks for it.
     bool has_gemm_producer = false;
     PartialSums partial_sums = PartialSums::same;
+    /// A partial sum holds a term for each of its rank's slices, side by side, and may end in unused columns.
+    /// Every strategy then adds the terms of all slices in order. On fewer ranks than slices, only
+    /// SlicedReduction sets it.
+    bool in_slices = false;
 };
 
 /// A pipeline whose buffer is this rank's partial sum. A given one is contiguous, and of partial_type().
 Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
                           Stream& stream);
+
+/// The two halves of that, for a caller that needs the strategy first. Not for one rank, unless in slices.
+Strategy choose_reduction(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
+                          Stream& stream);
+Reduction reduce_by(const Strategy& strategy, const Tokens& tokens, const ReduceJob& job,
+                    const OverlapRequest& request, Stream& stream);
 
 /// Sends a partial sum that is given and complete, in a group of several ranks. The reduction runs beside
 /// the work that is queued before the result's finish().

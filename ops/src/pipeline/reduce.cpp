@@ -22,13 +22,31 @@ void sum_partials(std::span<const TensorView> partials, const LinearEpilogue& ad
     }
 }
 
+void Reduce::sum_ranks(std::span<const TensorView> partials, const LinearEpilogue& addends,
+                       const TensorView& y, const RowNorm& norm, Stream& stream) const {
+    if (!job_.in_slices) {
+        sum_partials(partials, addends, y, norm, stream);
+        return;
+    }
+    const int ranks = tokens_.group().size();
+    const std::int64_t width = y.size(1);
+    std::array<TensorView, slice_count> terms;
+    for (int rank = 0; rank < ranks; ++rank) {
+        const Range slices = slices_of_rank(ranks, rank);
+        for (std::int64_t index = 0; index < slices.size(); ++index) {
+            terms[slices.begin + index] = partials[rank].columns({index * width, (index + 1) * width});
+        }
+    }
+    sum_partials(terms, addends, y, norm, stream);
+}
+
 void Reduce::sum_block(std::span<const TensorView> partials, const TensorView& sums, Stream& stream) const {
     if (is_scattered()) {
-        sum_partials(partials, job_.addends, sums, job_.norm, stream);
+        sum_ranks(partials, job_.addends, sums, job_.norm, stream);
     } else {
         // Each rank norms all rows after the gather, which costs less than to gather the norms as well.
         const TensorView residual = job_.addends.residual.rows(tokens_.block());
-        sum_partials(partials, {.bias = job_.addends.bias, .residual = residual}, sums, {}, stream);
+        sum_ranks(partials, {.bias = job_.addends.bias, .residual = residual}, sums, {}, stream);
     }
 }
 
@@ -103,7 +121,7 @@ class RingReduce final : public Reduce {
 public:
     RingReduce(const Tokens& tokens, const ReduceJob& job, Stream& stream)
         : Reduce(tokens, job, stream),
-          inbox_({(tokens.group().size() - 1) * tokens.block().size(), job.y.size(1)}, job.partial_type(),
+          inbox_({(tokens.group().size() - 1) * tokens.block().size(), buffer().size(1)}, job.partial_type(),
                  stream) {
         step_through_ranks(tokens, 1, 1);
         transfers_.reserve(steps().size());
@@ -170,26 +188,46 @@ private:
 
 Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
                           Stream& stream) {
-    if (job.norm || tokens.group().size() > 1) {
-        NormKernels::of(
-            stream.device());  // Loads them before any wait is queued. The caller may norm meanwhile.
+    if (tokens.group().size() > 1) {
+        return reduce_by(choose_reduction(tokens, job, request, stream), tokens, job, request, stream);
     }
-    if (tokens.group().size() == 1) {
-        if (job.widens() && !job.has_gemm_producer) {
-            return {.pipeline = std::make_unique<LoneReduce>(tokens, job, stream)};
-        }
-        if (!job.norm) {
-            return {.pipeline = std::make_unique<BasicPipeline>(job.y), .epilogue = job.addends};
-        }
-        const ReduceJob in_y{.y = job.y, .norm = job.norm, .partial = job.y};
-        return {.pipeline = std::make_unique<LoneReduce>(tokens, in_y, stream), .epilogue = job.addends};
+    if (job.norm) {
+        NormKernels::of(stream.device());
     }
+    if (job.widens() && !job.has_gemm_producer) {
+        return {.pipeline = std::make_unique<LoneReduce>(tokens, job, stream)};
+    }
+    if (!job.norm) {
+        return {.pipeline = std::make_unique<BasicPipeline>(job.y), .epilogue = job.addends};
+    }
+    const ReduceJob in_y{.y = job.y, .norm = job.norm, .partial = job.y};
+    return {.pipeline = std::make_unique<LoneReduce>(tokens, in_y, stream), .epilogue = job.addends};
+}
+
+Strategy choose_reduction(const Tokens& tokens, const ReduceJob& job, const OverlapRequest& request,
+                          Stream& stream) {
+    NormKernels::of(stream.device());  // Loads them before any wait is queued. The caller may norm meanwhile.
+    const CallScope scope = tokens.advise();
+    const PipelineKind kind =
+        tokens.spread() == Spread::scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
+    agree_on_pipeline(request, kind, tokens, job.y, stream, job.norm);
+    const std::int64_t width = job.partial_width(tokens.group().size());
+    const Strategy strategy =
+        choose_strategy(request, kind, tokens, row_bytes_for(width, job.partial_type()), stream);
+    if (strategy.is_small_all_reduce && width != job.y.size(1)) {
+        return {Overlap::off, "the small all-reduce takes one term from each rank"};
+    }
+    if (strategy.is_small_all_reduce && job.in_slices &&
+        size_of(job.partial_type()) < size_of(job.y.dtype())) {
+        return {Overlap::off, "the small all-reduce would round the total of an f32 y"};
+    }
+    return strategy;
+}
+
+Reduction reduce_by(const Strategy& strategy, const Tokens& tokens, const ReduceJob& job,
+                    const OverlapRequest& request, Stream& stream) {
     const CallScope scope = tokens.advise();
     const bool is_scattered = tokens.spread() == Spread::scattered;
-    const PipelineKind kind = is_scattered ? PipelineKind::reduce_scatter : PipelineKind::all_reduce;
-    agree_on_pipeline(request, kind, tokens, job.y, stream, job.norm);
-    const Strategy strategy =
-        choose_strategy(request, kind, tokens, row_bytes_for(job.y.size(1), job.partial_type()), stream);
     if (strategy.overlap == Overlap::peer) {
         const auto make = strategy.is_small_all_reduce ? small_all_reduce : peer_reduce;
         if (auto pipeline = make(tokens, job, request, stream)) {
@@ -198,6 +236,9 @@ Reduction reduce_pipeline(const Tokens& tokens, const ReduceJob& job, const Over
     }
     if (strategy.overlap != Overlap::off && !strategy.is_small_all_reduce) {
         return {.pipeline = std::make_unique<RingReduce>(tokens, job, stream)};
+    }
+    if (job.in_slices) {
+        return {.pipeline = ordered_reduce(tokens, job, stream)};
     }
     if (job.addends.residual || job.partial || job.widens()) {
         // A residual can dwarf the partial sums, so it stays out of a collective that may round at each hop.

@@ -21,9 +21,10 @@ public:
         : Reduce(tokens, job, stream, job.partial) {}
     /// The buffer is `borrowed`, if that is present.
     Reduce(const Tokens& tokens, const ReduceJob& job, Stream& stream, const TensorView& borrowed)
-        : BasicPipeline(
-              borrowed ? Tensor() : Tensor({tokens.total(), job.y.size(1)}, job.partial_type(), stream),
-              borrowed),
+        : BasicPipeline(borrowed ? Tensor()
+                                 : Tensor({tokens.total(), job.partial_width(tokens.group().size())},
+                                          job.partial_type(), stream),
+                        borrowed),
           tokens_(tokens),
           job_(job) {}
 
@@ -54,6 +55,9 @@ protected:
     bool is_scattered() const { return tokens_.spread() == Spread::scattered; }
     const ReduceJob& job() const { return job_; }
 
+    /// sum_partials() of one partial sum from each rank, or of the terms in them.
+    void sum_ranks(std::span<const TensorView> partials, const LinearEpilogue& addends, const TensorView& y,
+                   const RowNorm& norm, Stream& stream) const;
     /// Sums the ranks' partial sums of this rank's block. Scattered, that is the whole job, norm and all.
     void sum_block(std::span<const TensorView> partials, const TensorView& sums, Stream& stream) const;
 
@@ -68,5 +72,8 @@ private:
     std::size_t released_ = 0;
     bool finished_ = false;
 };
+
+/// For a job in slices, in place of a collective that adds in an order of its own. It has one step.
+std::unique_ptr<Pipeline> ordered_reduce(const Tokens& tokens, const ReduceJob& job, Stream& stream);
 
 }  // namespace weft::detail

@@ -64,6 +64,11 @@ public:
     /// The rank `distance` places further round the group. A negative distance goes back.
     int neighbour(int distance) const { return (group_.rank() + distance + group_.size()) % group_.size(); }
 
+    /// Some of the rows as tokens of their own, split as `rows` says. Replicated ones are split evenly.
+    Tokens part(const Partition& rows) const {
+        return {group_, {spread_, rows.total(), rows}, {rows.total(), 1}};
+    }
+
     /// The shape of a tensor with all tokens.
     Shape whole_shape(std::int64_t features) const { return shape_.with(-1, features); }
     /// The shape of a tensor with the tokens that this rank holds.
