@@ -46,6 +46,9 @@ foreach(ranks 1 2 3 4)
   weft_add_mpi_test(ranks-${ranks} ${ranks} 1200 weft-tests)
 endforeach()
 
+# The groups of these tests then have every size from 1 to 8.
+weft_add_mpi_test(invariant-8-ranks 8 600 weft-tests --device cpu "[invariant]")
+
 # In a fresh process, where no kernel has been loaded, and with few hardware queues.
 foreach(queues 1 8)
   weft_add_mpi_test(first-call-${queues}-queues 2 120 weft-tests "[first-call]")

@@ -31,6 +31,7 @@ std::vector<Group> groups_of_every_size() {
 RandomCase::RandomCase(std::uint64_t seed, const std::vector<Group>& groups)
     : shared_(seed),
       own_(shared_() + static_cast<std::uint64_t>(world().rank())),
+      groups_(groups),
       group_(among(groups)),
       stream_(make_unsteady_stream(device(), own_())),
       side_stream_(device().make_stream()) {}

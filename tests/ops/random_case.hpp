@@ -46,6 +46,8 @@ public:
 
     /// Of a random size. The world's other ranks run the same case in a group of their own.
     const Group& group() const { return group_; }
+    /// All that group() is drawn from.
+    const std::vector<Group>& groups() const { return groups_; }
     Stream& stream() { return stream_; }
 
     /// Collective. Holds up the stream, the group's own stream and that of its peer memory, each for a random
@@ -64,6 +66,7 @@ private:
 
     std::mt19937_64 shared_;
     std::mt19937_64 own_;
+    std::vector<Group> groups_;
     Group group_;
     Stream stream_;
     Stream side_stream_;

@@ -72,7 +72,7 @@ struct ForwardOptions {
     /// Also writes the norm of y, as part of the reduction. y and the residual may then be f32, whatever the
     /// working type. Not for a column-parallel layer.
     std::optional<FusedNorm> norm{};
-    GemmPolicy policy{};  ///< Reaches every GEMM.
+    GemmPolicy policy{};  ///< Reaches every GEMM. Its `invariant` holds for the whole forward.
     /// Each rank's part of the first axis under sequence parallelism, for any split. It makes `total_tokens`
     /// unnecessary.
     std::optional<Partition> token_partition{};
@@ -91,7 +91,7 @@ struct BackwardOptions {
     TensorView residual_gradient{};
     TensorView x{};                    ///< A recomputed x, to use in place of the one that forward borrowed.
     std::optional<Overlap> overlap{};  ///< By default forward's.
-    std::optional<GemmPolicy> policy{};         ///< By default forward's.
+    std::optional<GemmPolicy> policy{};         ///< By default forward's. Backward ignores `invariant`.
     std::optional<PartialSums> partial_sums{};  ///< By default forward's.
 };
 

@@ -109,6 +109,9 @@ struct MoeTensors {
     ExpertTensors experts{};        ///< The routed ones.
     ExpertTensors shared{};         ///< Optional.
     LinearTensors shared_router{};  ///< The weight is [1, features]. Optional.
+    /// With ExpertSplit::experts: Partition::balanced deals the experts to 8 slices, and then those to the
+    /// ranks, as ParameterOptions::whole_slices does.
+    bool whole_slices = false;
 };
 
 /// As ParallelMoe::forward. The working type is that of x.

@@ -63,7 +63,13 @@ struct ParameterOptions {
     /// parameters, "lora_a" [rank, in] and "lora_b" [out, rank] in either layout.
     /// With `gradients = false` the base is frozen, and only they train.
     std::vector<LoraOptions> adapters{};
+    /// Splits features, ids and experts in whole slices, as GemmPolicy::invariant needs of a row-parallel
+    /// layer, an MLP and a mixture of experts. `kv_heads` still decide their own split.
+    bool whole_slices = false;
 };
+
+/// Each rank's features when they are split in whole slices. Throws InvalidArgument for more than 8 ranks.
+Partition slice_partition(std::int64_t features, int ranks);
 
 /// This rank's part of y = x weight' + bias, for the free functions under the layers. Each tensor is in the
 /// working type or f32, with any strides: pass transposed() views of what is stored [in, out].
@@ -87,6 +93,9 @@ struct LinearTensors {
     float lora_scale = 1;          ///< As LoraOptions::scale.
     TensorView lora_a_gradient{};  ///< Output, shaped like lora_a.
     TensorView lora_b_gradient{};  ///< Output, shaped like lora_b.
+    /// For a weight whose input features are split as slice_partition() does: their number over all ranks.
+    /// On several ranks, GemmPolicy::invariant refuses such a weight without it.
+    std::int64_t sliced_features = 0;
 };
 
 }  // namespace weft

@@ -65,6 +65,10 @@ void embedding_backward(Saved&& saved, const Partition& vocabulary, const Tensor
 struct CrossEntropyOptions {
     std::int64_t ignore_index = -100;  ///< A token with this target has a loss and a gradient of 0.
     float label_smoothing = 0;         ///< The share of the target that is spread over the whole vocabulary.
+    /// Gives a loss the same bits under any split of the vocabulary. Without smoothing, it is then exactly
+    /// minus what log_probabilities() gives. linear_cross_entropy() takes this and GemmPolicy::invariant as
+    /// one.
+    bool invariant = false;
 };
 
 /// Each token's loss, computed in fp32 and with the same bits on all ranks. `logits` is [all tokens, this

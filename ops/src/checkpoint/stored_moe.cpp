@@ -218,7 +218,8 @@ void load_moe(const ParallelMoe& moe, const Checkpoint& checkpoint, int layer, S
         }
     }
 
-    const Range held = held_experts(moe.group(), moe.options().routing.experts, moe.options().split);
+    const Range held = held_experts(moe.group(), moe.options().routing.experts, moe.options().split,
+                                    moe.options().parameters.whole_slices);
     for (std::size_t index = 0; index < stored.linears.size(); ++index) {
         const std::vector<StoredWeight>& weights = stored.linears[index];
         const LinearTensors& linear = state.linears()[index];

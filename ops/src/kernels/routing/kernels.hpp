@@ -4,6 +4,7 @@
 
 #include "kernels/routing/combine.hpp"
 #include "kernels/routing/row_move.hpp"
+#include "kernels/routing/select_rows.hpp"
 #include "kernels/routing/sort.hpp"
 #include "kernels/support/per_device.hpp"
 
@@ -11,9 +12,9 @@ namespace weft::detail {
 
 /// Each has count() independent items, and an operator() for one, which both devices call. On a GPU, `lanes`
 /// threads call it together.
-using RoutingJob =
-    std::variant<ChooseExperts, AuxiliaryLoss, LogitGradients, SortFewSlots, CountSlots, ScanCounts,
-                 ScanLoads, PlaceSlots, FindRows, SpreadRows, CombineRows, WeightGradients, AddBiasTerms>;
+using RoutingJob = std::variant<ChooseExperts, AuxiliaryLoss, LogitGradients, SortFewSlots, CountSlots,
+                                ScanCounts, ScanLoads, PlaceSlots, FindRows, SpreadRows, SelectRows,
+                                CombineRows, WeightGradients, AddBiasTerms>;
 
 /// logits [tokens, experts] = x weight' + bias, in f32. The weight has the type of x, or f32.
 struct RouterLogits {

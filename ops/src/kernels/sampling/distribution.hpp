@@ -2,6 +2,7 @@
 
 // A token's distribution: its settings, its probabilities as integers, and its random scores.
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -99,6 +100,14 @@ private:
 
 /// The settings of all tokens of a call.
 struct Distributions {
+    /// With no cuts.
+    static Distributions over(std::int64_t vocabulary_size, const PerToken<float>& temperature) {
+        const auto size_bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(vocabulary_size)));
+        return {.vocabulary_size = vocabulary_size,
+                .largest_mass = std::ldexp(1.0F, 62 - size_bits),
+                .temperature = temperature};
+    }
+
     WEFT_HOST_DEVICE FixedSoftmax softmax(std::int64_t token, std::int64_t largest_key) const {
         const float value = temperature[token];
         return {logit_of_key(largest_key), value == 0 ? 1 : value, largest_mass};

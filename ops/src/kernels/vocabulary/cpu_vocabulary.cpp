@@ -79,12 +79,12 @@ void host_logit_gradients(const LossRows& rows, const TensorView& logits, const 
     }
 }
 
-void host_best_keys(const TensorView& logits, std::int64_t first_id, std::int64_t* keys) {
+void host_best_keys(const TensorView& logits, std::int64_t first_id, float sign, std::int64_t* keys) {
     const MatrixRef values(logits);
     for (std::int64_t token = 0; token < logits.size(0); ++token) {
         std::int64_t best = lowest_key;
         for (std::int64_t column = 0; column < logits.size(1); ++column) {
-            best = std::max(best, ranking_key(values.get(token, column), first_id + column));
+            best = std::max(best, ranking_key(sign * values.get(token, column), first_id + column));
         }
         keys[token] = best;
     }
@@ -131,9 +131,11 @@ public:
         stream.enqueue([=] { host_logit_gradients(rows, logits, MatrixRef(d_losses), MatrixRef(d_logits)); });
     }
 
-    void best_keys(const TensorView& logits, std::int64_t first_id, const TensorView& keys,
+    void best_keys(const TensorView& logits, std::int64_t first_id, bool negated, const TensorView& keys,
                    Stream& stream) const override {
-        stream.enqueue([=] { host_best_keys(logits, first_id, static_cast<std::int64_t*>(keys.data())); });
+        stream.enqueue([=] {
+            host_best_keys(logits, first_id, negated ? -1.0F : 1.0F, static_cast<std::int64_t*>(keys.data()));
+        });
     }
 
     void ids_of_keys(const TensorView& keys, const TensorView& ids, Stream& stream) const override {

@@ -23,7 +23,7 @@ public:
     void finish_losses(const LossRows& rows, const TensorView& losses, Stream& stream) const override;
     void logit_gradients(const LossRows& rows, const TensorView& logits, const TensorView& d_losses,
                          const TensorView& d_logits, Stream& stream) const override;
-    void best_keys(const TensorView& logits, std::int64_t first_id, const TensorView& keys,
+    void best_keys(const TensorView& logits, std::int64_t first_id, bool negated, const TensorView& keys,
                    Stream& stream) const override;
     void ids_of_keys(const TensorView& keys, const TensorView& ids, Stream& stream) const override;
 };

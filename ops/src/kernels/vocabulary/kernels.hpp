@@ -44,8 +44,9 @@ public:
                                  const TensorView& d_logits, Stream& stream) const = 0;
 
     /// keys (i64 [tokens]) = the largest ranking_key() of each row, whose first column is the id `first_id`.
-    virtual void best_keys(const TensorView& logits, std::int64_t first_id, const TensorView& keys,
-                           Stream& stream) const = 0;
+    /// If `negated`, they are the keys of minus the logits.
+    virtual void best_keys(const TensorView& logits, std::int64_t first_id, bool negated,
+                           const TensorView& keys, Stream& stream) const = 0;
     /// `ids` is a vector with any stride.
     virtual void ids_of_keys(const TensorView& keys, const TensorView& ids, Stream& stream) const = 0;
 };

@@ -107,7 +107,7 @@ __global__ void logit_gradients_kernel(LossRows rows, MatrixRef logits, PacketGr
 }
 
 template <class Access>
-__global__ void best_keys_kernel(MatrixRef logits, PacketGrid grid, std::int64_t first_id,
+__global__ void best_keys_kernel(MatrixRef logits, PacketGrid grid, std::int64_t first_id, float sign,
                                  std::int64_t* keys) {
     const auto keep_larger = [](std::int64_t& best, std::int64_t key) { best = key > best ? key : best; };
     for_each_block_row(grid.rows, [&](std::int64_t token) {
@@ -116,7 +116,7 @@ __global__ void best_keys_kernel(MatrixRef logits, PacketGrid grid, std::int64_t
 #pragma unroll
             for (int i = 0; i < packet_size; ++i) {
                 if (i < at.count) {
-                    keep_larger(best, ranking_key(values[i], first_id + at.column + i));
+                    keep_larger(best, ranking_key(sign * values[i], first_id + at.column + i));
                 }
             }
         });
@@ -164,12 +164,12 @@ void CudaVocabularyKernels::logit_gradients(const LossRows& rows, const TensorVi
     });
 }
 
-void CudaVocabularyKernels::best_keys(const TensorView& logits, std::int64_t first_id, const TensorView& keys,
-                                      Stream& stream) const {
+void CudaVocabularyKernels::best_keys(const TensorView& logits, std::int64_t first_id, bool negated,
+                                      const TensorView& keys, Stream& stream) const {
     visit_access(logits.dtype(), are_packed_halves({logits}), [&](auto access) {
         launch_checked("argmax: ranking logits", block_per_row(logits), stream,
                        best_keys_kernel<decltype(access)>, MatrixRef(logits), grid_of(logits), first_id,
-                       static_cast<std::int64_t*>(keys.data()));
+                       negated ? -1.0F : 1.0F, static_cast<std::int64_t*>(keys.data()));
     });
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "gemm/validate.hpp"
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/working_input.hpp"
 
 namespace weft {
@@ -25,6 +26,9 @@ Check check_forward(const LayerKind& kind, const Group& group, const Stream& str
     check.that(options.recompute >= 0 && options.recompute <= 2, "recompute is {}, but must be 0, 1 or 2",
                options.recompute);
     validate_policy(check, options.policy);
+    if (options.policy.invariant) {
+        check_slice_ranks(check, "policy.invariant", group.size());
+    }
     return check;
 }
 
@@ -59,7 +63,7 @@ BackwardCall::BackwardCall(const LayerKind& kind, const Saved& saved, const Stre
       check(check_call(kind.backward, tokens.group(), stream)),
       operands(check, "x", state.x, &tokens),
       overlap(options.overlap.value_or(state.overlap)),
-      policy(options.policy.value_or(state.policy)),
+      policy(for_gradients(options.policy.value_or(state.policy))),
       partial_sums(options.partial_sums.value_or(state.partial_sums)) {
     validate_policy(check, policy);
     operands.input("x", x, state.x.shape());

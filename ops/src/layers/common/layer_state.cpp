@@ -86,6 +86,7 @@ void LayerState::describe(Comparison& comparison) const {
                       initializers.at(static_cast<std::size_t>(options_.initializer)));
     comparison.presence("parameters.custom_initializer", options_.custom_initializer != nullptr);
     comparison.option("parameters.seed", options_.seed);
+    comparison.option("parameters.whole_slices", options_.whole_slices);
     std::string formats;
     for (const WeightFormat& format : options_.formats) {
         formats += (formats.empty() ? "" : "; ") + detail::describe(format);

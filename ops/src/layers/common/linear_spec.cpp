@@ -4,6 +4,9 @@
 #include <numeric>
 #include <utility>
 
+#include "gemm/invariant/slices.hpp"
+#include "layers/common/invariant/rules.hpp"
+
 namespace weft::detail {
 
 LinearSpec column_spec(std::string prefix, const Shape& shape, Range features, bool bias,
@@ -46,31 +49,30 @@ Shard stacked(const std::optional<Shard>& stack, Shard shard) {
     return shard;
 }
 
-Range split_in_units(std::int64_t total, int parts, int part, std::int64_t unit) {
-    const std::int64_t units = total / unit + (total % unit != 0 ? 1 : 0);
-    const Range own = Partition::balanced(units, parts).range(part);
-    const auto bound = [&](std::int64_t index) { return index == units ? total : index * unit; };
-    return {bound(own.begin), bound(own.end)};
-}
-
-Range split_features(const Check& check, const Group& group, std::string_view name, std::int64_t total,
-                     std::int64_t multiple_of, std::int64_t block) {
+Partition split_features(const Check& check, const Group& group, std::string_view name, std::int64_t total,
+                         const FeatureCuts& cuts) {
     check.that(total > 0, "{} is {}, but must be positive", name, total);
-    check.that(multiple_of > 0 && total % multiple_of == 0,
-               "multiple_of is {}, but must divide {}, which is {}", multiple_of, name, total);
-    // Counted in multiples, whose unit cannot overflow.
-    const Range own =
-        split_in_units(total / multiple_of, group.size(), group.rank(), block / std::gcd(block, multiple_of));
-    return {own.begin * multiple_of, own.end * multiple_of};
+    check.that(cuts.multiple_of > 0 && total % cuts.multiple_of == 0,
+               "multiple_of is {}, but must divide {}, which is {}", cuts.multiple_of, name, total);
+    return split_vocabulary(check, group, name, total, cuts);
 }
 
 Partition split_vocabulary(const Check& check, const Group& group, std::string_view name, std::int64_t total,
-                           std::int64_t multiple_of, std::int64_t block) {
+                           const FeatureCuts& cuts) {
+    const auto [multiple_of, block, whole_slices] = cuts;
     check.that(total > 0, "{} is {}, but must be positive", name, total);
     check.that(multiple_of > 0, "multiple_of is {}, but must be positive", multiple_of);
     // The least common multiple, but no more than the total, so that it cannot overflow.
     const std::int64_t factor = block / std::gcd(block, multiple_of);
     const std::int64_t unit = multiple_of > total / factor ? total : multiple_of * factor;
+    if (whole_slices) {
+        check_slice_ranks(check, "parameters.whole_slices", group.size());
+        check.that(slices_keep_whole(total, unit),
+                   "parameters.whole_slices is set, but a slice of the {} {} ends inside a run of {} that "
+                   "multiple_of or a block of scales keeps whole",
+                   total, name, unit);
+        return slice_partition(total, group.size());
+    }
     if (total % unit == 0) {
         return Partition::balanced(total, group.size(), unit);
     }

@@ -26,6 +26,7 @@ struct LinearSpec {
     std::optional<Shard> stack{};
     bool is_f32 = false;        ///< Whatever the options say.
     bool is_lone_bias = false;  ///< There is no weight. The bias is f32, starts at 0, and has no gradient.
+    std::int64_t sliced_features = 0;  ///< As in LinearTensors.
 };
 
 /// Linear maps with one input, whose parameters are allocated side by side. A stack is a block by itself.
@@ -44,17 +45,19 @@ Shard on_every_rank(Shard shard, const Group& group);
 /// A shard of one of the spec's tensors, after the axis of its stack if it has one.
 Shard stacked(const std::optional<Shard>& stack, Shard shard);
 
-/// One of `parts` ranges of [0, total), as even as whole units allow. The last unit may be short.
-Range split_in_units(std::int64_t total, int parts, int part, std::int64_t unit);
+/// Where the ranks may cut some features.
+struct FeatureCuts {
+    std::int64_t multiple_of = 1;  ///< The user's.
+    std::int64_t block = 1;        ///< No cut falls inside one of these, which need not divide the features.
+    bool whole_slices = false;     ///< As in ParameterOptions.
+};
 
-/// This rank's part of the `total` features that the option `name` gives. `multiple_of` is the user's, and
-/// must divide them. No cut falls inside a `block`, which need not.
-Range split_features(const Check& check, const Group& group, std::string_view name, std::int64_t total,
-                     std::int64_t multiple_of, std::int64_t block = 1);
+/// All ranks' parts of the `total` features that the option `name` gives, which `multiple_of` must divide.
+Partition split_features(const Check& check, const Group& group, std::string_view name, std::int64_t total,
+                         const FeatureCuts& cuts);
 
-/// All ranks' parts of a vocabulary, which `multiple_of` need not divide: the last part that has ids ends
-/// short. Where it does divide, these are the parts of split_features().
+/// The same for a vocabulary, which `multiple_of` need not divide: the last part that has ids ends short.
 Partition split_vocabulary(const Check& check, const Group& group, std::string_view name, std::int64_t total,
-                           std::int64_t multiple_of, std::int64_t block = 1);
+                           const FeatureCuts& cuts);
 
 }  // namespace weft::detail

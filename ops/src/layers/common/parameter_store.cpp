@@ -115,7 +115,8 @@ void ParameterStore::declare(const Check& check, const Group& group, const Linea
     if (stored) {
         declare_scales(group, spec, *stored);
     }
-    linears_.push_back({.replicas = spec.replicas, .format = spec.format});
+    linears_.push_back(
+        {.replicas = spec.replicas, .format = spec.format, .sliced_features = spec.sliced_features});
     specs_.push_back(spec);
 }
 

@@ -150,6 +150,9 @@ Saved stack_forward(const Stack& stack, const TensorView& x, const TensorView& y
         Tokens found = Tokens::of_whole(check, stack.group(), {Spread::replicated}, "x", x);
         check.dtype("x", x, stack.blocks.front().dtype);
         validate_policy(check, options.policy);
+        check.that(
+            !options.policy.invariant,
+            "policy.invariant is set, but Domino's all-reduces have no fixed order: call its layers in turn");
         Operands operands(check, "x", x);
         operands.input("x", x, found.whole_shape(stack.blocks.front().in));
         operands.output("y", y, found.whole_shape(stack.blocks.back().out));

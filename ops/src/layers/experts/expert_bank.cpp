@@ -2,6 +2,8 @@
 
 #include <weft/trace_scope.hpp>
 
+#include "gemm/invariant/sliced_plan.hpp"
+
 namespace weft::detail {
 namespace {
 
@@ -92,15 +94,23 @@ void ExpertBank::expand(const TensorView& x, Range tokens, Stream& stream) const
                                           .bias = MatrixRef(experts_.up.bias),
                                           .gate_bias = MatrixRef(experts_.gate.bias),
                                           .z = MatrixRef(pre_.z),
-                                          .g = MatrixRef(pre_.g)}),
+                                          .g = MatrixRef(pre_.g),
+                                          .is_invariant = is_invariant_}),
                  stream);
 }
 
-void ExpertBank::contract(Range tokens, Stream& stream) const {
+void ExpertBank::contract(Range tokens, Stream& stream, std::int64_t slices, std::int64_t slice) const {
     const TraceScope scope("grouped gemm", stream);
-    kernels_.run(GroupedProduct::by_rows(groups_of(tokens, stream), h_.dtype(), GroupedOperand::gathered(h_),
-                                         Direction::forward, stacked_weight(experts_.down), {},
-                                         {.d = StackedMatrix(results_), .bias = MatrixRef(down_bias_)}),
+    const Range k = split_in_units(h_.size(1), slices, slice, slice_unit);
+    const LinearTensors& down = experts_.down;
+    const StoredColumns stored(down.format, k);
+    const StackedWeight weight{stored.of_values(down.weight), down.format,
+                               stored.of_scales(down.weight_scale), stored.of_scales(down.weight_zero_point)};
+    const TensorView bias = slice == 0 ? down_bias_ : TensorView();
+    kernels_.run(GroupedProduct::by_rows(
+                     groups_of(tokens, stream), h_.dtype(), GroupedOperand::gathered(h_.columns(k)),
+                     Direction::forward, weight, {},
+                     {.d = StackedMatrix(results_), .bias = MatrixRef(bias), .is_invariant = is_invariant_}),
                  stream);
 }
 

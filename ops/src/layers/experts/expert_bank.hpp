@@ -33,6 +33,8 @@ public:
     Tensor allocate_pre_activations(Stream& stream) const;
     /// Without this, expand() drops them.
     void keep_pre_activations(const TensorView& place) { pre_ = {activation_.kind, place}; }
+    /// Gives expand() and contract() the same bits on any of the device's kernels.
+    void make_invariant() { is_invariant_ = true; }
     /// Whether it copies tokens to their rows before a GEMM, and does not gather them as they load. That pays
     /// where the experts have so many rows that the tensor cores, and not the weights' memory, set the pace.
     bool sorts_rows() const;
@@ -44,8 +46,9 @@ public:
 
     /// From x to h.
     void expand(const TensorView& x, Range tokens, Stream& stream) const;
-    /// From h to each row's output, which is not weighted.
-    void contract(Range tokens, Stream& stream) const;
+    /// From h to each row's output, which is not weighted. Of several `slices` of h, it sums over one, and
+    /// only the first adds the bias.
+    void contract(Range tokens, Stream& stream, std::int64_t slices = 1, std::int64_t slice = 0) const;
 
     // Backward, in this order.
 
@@ -74,6 +77,7 @@ private:
     const Routes& routes_;
     GroupedMultiplier kernels_;
     bool is_shared_;
+    bool is_invariant_ = false;
     ExpertActivation activation_;
     Range all_tokens_;
     TensorView down_bias_;  // Where ranks share an expert, only the first adds it.

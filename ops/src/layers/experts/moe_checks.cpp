@@ -5,6 +5,7 @@
 
 #include "gemm/grouped/validate_clamp.hpp"
 #include "kernels/routing/choice.hpp"
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/weight_formats.hpp"
 #include "layers/mlp/mlp_names.hpp"
 
@@ -76,13 +77,14 @@ void check_rule(const Check& check, const RoutingRule& rule, ExpertSplit split) 
                rule.top_k, rule.top_groups * size);
 }
 
-Partition expert_partition(const Group& group, std::int64_t experts) {
-    return Partition::balanced(experts, group.size());
+Partition expert_partition(const Group& group, std::int64_t experts, bool whole_slices) {
+    return whole_slices ? partition_in_slices(experts, group.size(), 1)
+                        : Partition::balanced(experts, group.size());
 }
 
-Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split) {
+Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split, bool whole_slices) {
     return split == ExpertSplit::hidden ? Range{0, experts}
-                                        : expert_partition(group, experts).range(group.rank());
+                                        : expert_partition(group, experts, whole_slices).range(group.rank());
 }
 
 MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeTensors& tensors) {
@@ -93,8 +95,11 @@ MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeT
     const Check& check = operands.check();
     check_rule(check, tensors.routing, tensors.split);
     validate_clamp(check, tensors.activation, tensors.clamp);
+    if (tensors.whole_slices) {
+        check_slice_ranks(check, "whole_slices", group.size());
+    }
 
-    const Range held = held_experts(group, tensors.routing.experts, tensors.split);
+    const Range held = held_experts(group, tensors.routing.experts, tensors.split, tensors.whole_slices);
     const TensorView& up = tensors.experts.up.weight;
     check.input("up.weight", up);
     check.that(up.axes() == 3 && up.size(0) == held.size(),
@@ -104,7 +109,8 @@ MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeT
     MoeSizes sizes{.features = shape[1],
                    .experts = held,
                    .hidden = shape[0],
-                   .has_shared_router = has_any_tensor(tensors.shared_router)};
+                   .has_shared_router = has_any_tensor(tensors.shared_router),
+                   .whole_slices = tensors.whole_slices};
     check_experts(operands, pass, tensors.experts, tensors.activation,
                   {held.size(), sizes.hidden, sizes.features}, routed);
 
@@ -177,6 +183,7 @@ void describe_split(Comparison& comparison, ExpertSplit split) {
 void describe_moe(Comparison& comparison, Pass pass, const MoeTensors& tensors) {
     comparison.add(describe_formulas(tensors.routing, tensors.activation, tensors.clamp));
     describe_split(comparison, tensors.split);
+    comparison.option("whole_slices", tensors.whole_slices);
     describe_experts(comparison, pass, "", tensors.experts, tensors.split == ExpertSplit::hidden);
     describe_experts(comparison, pass, "shared.", tensors.shared, true);
     describe_router(comparison, pass, "router.", tensors.router);

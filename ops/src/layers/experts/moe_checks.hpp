@@ -17,14 +17,15 @@ struct MoeSizes {
     std::int64_t hidden = 0;
     std::optional<std::int64_t> shared_hidden{};
     bool has_shared_router = false;
+    bool whole_slices = false;  ///< As in MoeTensors.
 
     friend bool operator==(const MoeSizes&, const MoeSizes&) = default;
 };
 
 void check_rule(const Check& check, const RoutingRule& rule, ExpertSplit split);
 /// Under ExpertSplit::experts.
-Partition expert_partition(const Group& group, std::int64_t experts);
-Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split);
+Partition expert_partition(const Group& group, std::int64_t experts, bool whole_slices);
+Range held_experts(const Group& group, std::int64_t experts, ExpertSplit split, bool whole_slices);
 
 MoeSizes check_moe(Operands& operands, Pass pass, const Group& group, const MoeTensors& tensors);
 void check_routing(Operands& operands, const Tokens& tokens, const MoeTensors& tensors,

@@ -1,8 +1,10 @@
+#include <optional>
 #include <utility>
 
 #include <weft/trace_scope.hpp>
 
 #include "layers/experts/expert_bank.hpp"
+#include "layers/experts/sliced_output.hpp"
 #include "layers/experts/token_steps.hpp"
 #include "layers/norm/calls.hpp"
 
@@ -27,6 +29,9 @@ Saved moe_forward(const Group& group, const TensorView& x, const MoeTensors& ten
         Tokens found = Tokens::of_own(check, group, split_of(options), "x", x);
         Operands operands(check, "x", x, &found);
         sizes = check_moe(operands, Pass::forward, group, tensors);
+        if (options.policy.invariant) {
+            check_sliced_experts(check, group, tensors);
+        }
         const Shape shape = found.own_shape(sizes.features);
         check_replaceable_input(operands, x, shape, y, options);
         check_output(operands, y, shape, options);
@@ -49,10 +54,18 @@ Saved moe_forward(const Group& group, const TensorView& x, const MoeTensors& ten
                         .norm = fused_norm(options),
                         .partial_sums = options.partial_sums};
     banks.for_each([&](ExpertBank& bank) { bank.allocate_results(job.partial_type(), stream); });
-    std::optional<TokenNeeds> needs = kept.routes.token_needs(tensors.split);
+    std::optional<TokenNeeds> needs =
+        options.policy.invariant ? std::nullopt : kept.routes.token_needs(tensors.split);
     const TokenSteps steps(tokens, tensors.routing, needs, options.overlap);
     const auto gather = gather_pipeline(tokens, x.as_matrix(), steps.request(), stream);
-    const Reduction reduction = reduce_pipeline(tokens, job, steps.request(), stream);
+    std::optional<SlicedOutput> sliced;
+    Reduction reduction;
+    if (options.policy.invariant) {
+        banks.for_each([](ExpertBank& bank) { bank.make_invariant(); });
+        sliced.emplace(tokens, job, steps.request(), tensors.split, stream);
+    } else {
+        reduction = reduce_pipeline(tokens, job, steps.request(), stream);
+    }
 
     // The routes travel first, so that their sort hides behind the gather of x.
     Pending routes = kept.routes.choose(x.as_matrix(), tensors, routing, options.policy, stream);
@@ -66,15 +79,19 @@ Saved moe_forward(const Group& group, const TensorView& x, const MoeTensors& ten
         banks.for_each([&](const ExpertBank& bank) { bank.expand(gather->buffer(), arrived, stream); });
     });
 
-    CombineRows combine = banks.sum_into(reduction);
-    combine.weights = MatrixRef(kept.routes.weights());
-    combine.shared_weights = MatrixRef(kept.routes.shared_weights());
-    steps.produce(*reduction.pipeline, stream, [&](Range wanted) {
-        banks.for_each([&](const ExpertBank& bank) { bank.contract(wanted, stream); });
-        combine.tokens = wanted;
-        RoutingKernels::of(stream.device()).run(combine, stream);
-    });
-    reduction.pipeline->finish(stream);
+    if (sliced) {
+        sliced->run(banks, kept.routes, stream);
+    } else {
+        CombineRows combine = banks.sum_into(reduction);
+        combine.weights = MatrixRef(kept.routes.weights());
+        combine.shared_weights = MatrixRef(kept.routes.shared_weights());
+        steps.produce(*reduction.pipeline, stream, [&](Range wanted) {
+            banks.for_each([&](const ExpertBank& bank) { bank.contract(wanted, stream); });
+            combine.tokens = wanted;
+            RoutingKernels::of(stream.device()).run(combine, stream);
+        });
+        reduction.pipeline->finish(stream);
+    }
     kept.routes.report(routing, stream);
     return with_fused_norm(save(moe_kind, tokens, x, options, std::move(kept)), y, options);
 }

@@ -4,6 +4,7 @@
 #include <weft/moe.hpp>
 
 #include "gemm/grouped/validate_clamp.hpp"
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/layer_state.hpp"
 #include "layers/common/weight_formats.hpp"
 #include "layers/experts/moe_checks.hpp"
@@ -47,17 +48,21 @@ void add_experts(const Check& check, const Group& group, const MoeOptions& optio
     const bool is_whole = !is_shared && options.split == ExpertSplit::experts;
     const Group sharers = is_whole ? Group::alone(group.device()) : group;
     const std::int64_t total = is_shared ? options.shared_hidden_features : options.hidden_features;
-    const Range hidden =
+    const bool whole_slices = options.parameters.whole_slices;
+    const Partition split =
         split_features(check, sharers, is_shared ? "shared_hidden_features" : "hidden_features", total,
-                       is_whole ? 1 : options.multiple_of,
-                       std::lcm(std::lcm(cut_unit(up, 0), cut_unit(gate, 0)), cut_unit(down, 1)));
+                       {is_whole ? 1 : options.multiple_of,
+                        std::lcm(std::lcm(cut_unit(up, 0), cut_unit(gate, 0)), cut_unit(down, 1)),
+                        whole_slices && !is_whole});
+    const Range hidden = split.range(sharers.rank());
 
     const std::string prefix = is_shared ? "shared." : "";
     const bool bias = !is_shared && options.expert_bias;
     const std::int64_t experts = options.routing.experts;
     const auto add = [&](LinearSpec spec) {
         if (!is_shared) {
-            spec.stack = Shard::along({experts}, 0, held_experts(group, experts, options.split));
+            spec.stack =
+                Shard::along({experts}, 0, held_experts(group, experts, options.split, whole_slices));
             spec.cut_axis = is_whole ? -1 : spec.cut_axis;
         }
         blocks.push_back({std::move(spec)});
@@ -67,7 +72,10 @@ void add_experts(const Check& check, const Group& group, const MoeOptions& optio
     if (is_gated(options.activation)) {
         add(column_spec(prefix + "gate.", shape, hidden, bias, gate));
     }
-    add(row_spec(sharers, prefix + "down.", {options.features, total}, hidden, bias, down));
+    LinearSpec contraction =
+        row_spec(sharers, prefix + "down.", {options.features, total}, hidden, bias, down);
+    contraction.sliced_features = is_whole ? 0 : sliced_features_of(split);
+    add(std::move(contraction));
 }
 
 void describe_options(Comparison& comparison, const MoeOptions& options) {
@@ -89,6 +97,9 @@ void describe_options(Comparison& comparison, const MoeOptions& options) {
 std::unique_ptr<LayerState> make_moe_state(const Group& group, const MoeOptions& options) {
     const Check check("ParallelMoe", group.device());
     check_options(check, options);
+    if (options.parameters.whole_slices) {
+        check_slice_ranks(check, "parameters.whole_slices", group.size());
+    }
     std::vector<LinearBlock> blocks;
     add_experts(check, group, options, false, blocks);
     if (options.shared_hidden_features > 0) {
@@ -122,7 +133,8 @@ MoeTensors moe_tensors_of(const LayerState& state, const MoeOptions& options) {
     MoeTensors tensors{.routing = options.routing,
                        .split = options.split,
                        .activation = options.activation,
-                       .clamp = options.clamp};
+                       .clamp = options.clamp,
+                       .whole_slices = options.parameters.whole_slices};
     tensors.experts = take_experts(true);
     tensors.shared = take_experts(options.shared_hidden_features > 0);
     tensors.router = take(options.router);

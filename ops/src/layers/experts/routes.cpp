@@ -6,6 +6,7 @@
 #include <weft/copy.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "gemm/grouped/grouped_multiplier.hpp"
 #include "gemm/prepared_gemm.hpp"
 #include "kernels/column_sums/kernels.hpp"
 
@@ -67,6 +68,15 @@ TensorView Routes::shared_weights() const {
 void Routes::compute_logits(const TensorView& x, const LinearTensors& router, const TensorView& logits,
                             GemmPolicy policy, Stream& stream) const {
     constexpr std::int64_t few_logits = 8192;
+    if (policy.invariant) {  // The kernels below follow from the number of tokens.
+        GroupedMultiplier(stream.device())
+            .run(GroupedProduct::by_rows(
+                     Groups::single({0, x.size(0)}), router.weight.dtype(), GroupedOperand::gathered(x),
+                     Direction::forward, {router.weight}, {},
+                     {.d = StackedMatrix(logits), .bias = MatrixRef(router.bias), .is_invariant = true}),
+                 stream);
+        return;
+    }
     if (logits.element_count() <= few_logits) {
         if (logits.element_count() > 0) {
             RoutingKernels::of(stream.device()).compute({x, router.weight, router.bias, logits}, stream);
@@ -167,7 +177,7 @@ std::optional<TokenNeeds> Routes::token_needs(ExpertSplit split) const {
     if (!is_gathered() || split != ExpertSplit::experts || sizes_.shared_hidden) {
         return std::nullopt;
     }
-    return TokenNeeds(tokens_, ids(), expert_partition(tokens_.group(), rule_.experts));
+    return TokenNeeds(tokens_, ids(), expert_partition(tokens_.group(), rule_.experts, sizes_.whole_slices));
 }
 
 Groups Routes::groups_of(Range tokens, Stream& stream) const {

@@ -9,7 +9,9 @@
 #include <weft/trace_scope.hpp>
 
 #include "calls/calls.hpp"
+#include "gemm/validate.hpp"
 #include "layers/common/layer_state.hpp"
+#include "layers/common/weight_formats.hpp"
 #include "layers/common/working_input.hpp"
 #include "layers/linear/column_backward.hpp"
 #include "layers/linear/column_problems.hpp"
@@ -99,6 +101,18 @@ Pending all_reduce_and_round(const Group& group, Tensor partial_sum, const Tenso
     });
 }
 
+/// KV heads that end inside a block of scales make the blocks smaller, but only on several ranks.
+void check_whole_blocks(const Check& check, const ParameterOptions& options,
+                        const std::vector<LinearTensors>& linears) {
+    for (std::size_t j = 0; j < linears.size(); ++j) {
+        const WeightFormat format = format_of(check, options.formats, j, linears.size());
+        check.that(linears[j].format == format,
+                   "policy.invariant is set, but the heads cut the blocks of {}.weight ({}), so its scales "
+                   "depend on the ranks",
+                   j, describe(format));
+    }
+}
+
 std::unique_ptr<LayerState> make_state(const Group& group, const ColumnLinearOptions& options) {
     const Check check("ColumnParallelLinear", group.device());
     check.that(options.in_features > 0, "in_features is {}, but must be positive", options.in_features);
@@ -138,6 +152,7 @@ Saved column_linear_forward(const Group& group, const TensorView& x,
         operands.input("x", x,
                        found.own_shape(check_projections(operands, Pass::forward, found, tensors, ys)));
         WorkingInput::check_quantized_x(check, x, tensors, options);
+        validate_invariance(check, options.policy, x.dtype(), stream.device());
         return found;
     });
 
@@ -246,6 +261,10 @@ Partition ColumnParallelLinear::partition(std::size_t weight) const {
 Saved ColumnParallelLinear::forward(const TensorView& x, const std::vector<TensorView>& ys, Stream& stream,
                                     const ForwardOptions& options) {
     state().begin_forward(x, stream);
+    if (options.policy.invariant) {
+        detail::check_whole_blocks({detail::column_kind.forward, group().device()}, options_.parameters,
+                                   state().linears());
+    }
     return state().adopt(column_linear_forward(group(), x, state().linears(), ys, stream, options));
 }
 

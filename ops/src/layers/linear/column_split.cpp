@@ -63,6 +63,10 @@ LinearBlock split_heads(const Check& check, const Group& group, const ColumnLine
     return block;
 }
 
+FeatureCuts cuts_of(const ColumnLinearOptions& options, const WeightFormat& format) {
+    return {options.multiple_of, cut_unit(format, 0), options.parameters.whole_slices};
+}
+
 LinearBlock split_evenly(const Check& check, const Group& group, const ColumnLinearOptions& options) {
     check.that(!options.out_features.empty(), "out_features is empty, but needs a size for each weight");
     LinearBlock block;
@@ -73,7 +77,8 @@ LinearBlock split_evenly(const Check& check, const Group& group, const ColumnLin
         const Range features =
             options.out_features.size() == 1
                 ? column_partition(check, group, options, 0).range(group.rank())
-                : split_features(check, group, "out_features", out, options.multiple_of, cut_unit(format, 0));
+                : split_features(check, group, "out_features", out, cuts_of(options, format))
+                      .range(group.rank());
         block.push_back(column_spec(std::to_string(block.size()) + ".", {out, options.in_features}, features,
                                     options.bias, format));
     }
@@ -87,8 +92,8 @@ Partition column_partition(const Check& check, const Group& group, const ColumnL
     const std::size_t count = options.out_features.size();
     check.that(weight < count, "there is no weight {}: the layer has {}", weight, count);
     check.that(options.kv_heads == 0, "with kv_heads, ranks may hold the same features: use features()");
-    return split_vocabulary(check, group, "out_features", options.out_features[weight], options.multiple_of,
-                            cut_unit(format_of(check, options.parameters.formats, weight, count), 0));
+    return split_vocabulary(check, group, "out_features", options.out_features[weight],
+                            cuts_of(options, format_of(check, options.parameters.formats, weight, count)));
 }
 
 LinearBlock split_columns(const Check& check, const Group& group, const ColumnLinearOptions& options) {

@@ -5,6 +5,7 @@
 #include <weft/linear.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/layer_state.hpp"
 #include "layers/common/parameter_gradients.hpp"
 #include "layers/common/weight_formats.hpp"
@@ -43,11 +44,15 @@ Tokens check_row_forward(const Group& group, const TensorView& x, const LinearTe
                    "the unreduced form takes no residual: add it after the reduction");
         check.that(reduces || !options.norm,
                    "the unreduced form takes no norm: pass its term to Norm::reduce_and_forward");
+        check.that(
+            reduces || !options.policy.invariant,
+            "policy.invariant is set, but the unreduced form leaves the order of the sums to the caller");
         Tokens tokens = Tokens::of_whole(check, group, split_of(options), "x", x);
         Operands operands(check, "x", x, reduces ? &tokens : nullptr);
         const Shape shape = check_tensors(operands, Pass::forward, tensors);
         operands.input("x", x, tokens.whole_shape(shape[1]));
         if (reduces) {
+            check_invariant_output(check, group, tensors, x.dtype(), options);
             check_output(operands, result, tokens.own_shape(shape[0]), options);
             check_fused_norm(operands, group, result, options, stream);
         } else if (options.partial_sums == PartialSums::f32) {
@@ -60,19 +65,36 @@ Tokens check_row_forward(const Group& group, const TensorView& x, const LinearTe
     return reduces ? validate_call(row_kind.forward, group, stream, describe, validate) : validate();
 }
 
+/// As sliced_features_of(), where the caller gives this rank's features and the others' are not known.
+std::int64_t sliced_features_given(const Group& group, std::int64_t total, Range own,
+                                   const WeightFormat& format) {
+    if (group.size() > slice_count || !slices_keep_whole(total, cut_unit(format, 1))) {
+        return 0;
+    }
+    const Range expected = sliced_shard(total, group.size(), group.rank());
+    return own == expected || (own.empty() && expected.empty()) ? total : 0;
+}
+
 std::unique_ptr<LayerState> make_state(const Group& group, const LinearOptions& options) {
     const Check check("RowParallelLinear", group.device());
     check.that(options.out_features > 0, "out_features is {}, but must be positive", options.out_features);
     const WeightFormat format = format_of(check, options.parameters.formats, 0, 1);
-    const Range features = options.features.value_or(split_features(
-        check, group, "in_features", options.in_features, options.multiple_of, cut_unit(format, 1)));
+    const Partition split =
+        split_features(check, group, "in_features", options.in_features,
+                       {options.multiple_of, cut_unit(format, 1), options.parameters.whole_slices});
+    const Range features = options.features.value_or(split.range(group.rank()));
     check.that(0 <= features.begin && features.begin <= features.end && features.end <= options.in_features,
                "features is {}, but must lie within the {} input features", features, options.in_features);
     // The caller's features may end inside a block of scales. The end of the weight is no cut.
     const auto cut = [&](std::int64_t bound) { return bound == options.in_features ? 0 : bound; };
-    const LinearSpec spec =
-        row_spec(group, "", {options.out_features, options.in_features}, features, options.bias,
-                 refined(format, 1, std::gcd(cut(features.begin), cut(features.end))));
+    LinearSpec spec = row_spec(group, "", {options.out_features, options.in_features}, features, options.bias,
+                               refined(format, 1, std::gcd(cut(features.begin), cut(features.end))));
+    spec.sliced_features = options.features
+                               ? sliced_features_given(group, options.in_features, features, format)
+                               : sliced_features_of(split);
+    check.that(!options.parameters.whole_slices || spec.sliced_features > 0,
+               "parameters.whole_slices is set, so this rank's features must be {}, but they are {}",
+               split.range(group.rank()), features);
     const auto describe = [options, features](Comparison& comparison) {
         comparison.option("in_features", options.in_features);
         comparison.option("out_features", options.out_features);

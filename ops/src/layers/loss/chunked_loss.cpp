@@ -5,6 +5,9 @@
 #include <weft/copy.hpp>
 #include <weft/fill.hpp>
 
+#include "kernels/sampling/kernels.hpp"
+#include "kernels/support/chunks.hpp"
+#include "layers/common/invariant/rules.hpp"
 #include "layers/vocabulary/operands.hpp"
 
 namespace weft::detail {
@@ -13,18 +16,6 @@ namespace {
 /// Rows of logits start on 16-byte boundaries, which the fast GEMMs need, whatever the vocabulary.
 std::int64_t logit_stride(std::int64_t ids) {
     return ceil_div<std::int64_t>(ids, 8) * 8;
-}
-
-/// The same on all ranks: as few chunks as fit, of nearly equal size, and in whole GEMM tiles if one fits.
-std::int64_t tokens_per_chunk(std::int64_t tokens, std::int64_t token_bytes, std::int64_t max_bytes) {
-    constexpr std::int64_t gemm_tile = 128;
-    const std::int64_t most = std::max<std::int64_t>(max_bytes / token_bytes, 1);
-    if (tokens <= most) {
-        return tokens;
-    }
-    const std::int64_t unit = most >= gemm_tile ? gemm_tile : 1;
-    const std::int64_t units = ceil_div(tokens, unit);
-    return ceil_div(units, ceil_div(units, most / unit)) * unit;
 }
 
 bool has_separate_gradient(const LossTensors& tensors, DType logit_type) {
@@ -68,7 +59,7 @@ ChunkedLoss::ChunkedLoss(const Group& group, const Partition& vocabulary, const 
       options_(options),
       targets_(target_ids(group, vocabulary, tensors.targets, options.loss.ignore_index, stream)),
       logit_type_(options.f32_logits ? DType::f32 : tensors.x.dtype()),
-      chunk_tokens_(tokens_per_chunk(
+      chunk_tokens_(rows_per_chunk(
           tensors.x.size(0), logit_stride(vocabulary.largest_size()) * bytes_per_logit(tensors, logit_type_),
           options.max_logit_bytes)),
       weights_({&tensors.head, 1}, tensors.x.dtype(), stream),
@@ -81,6 +72,10 @@ ChunkedLoss::ChunkedLoss(const Group& group, const Partition& vocabulary, const 
     if (has_separate_gradient(tensors, logit_type_)) {
         d_logits_ = Tensor(logits_.shape(), tensors.x.dtype(), stream);
     }
+    if (options.policy.invariant) {
+        SamplingKernels::of(stream.device());  // Loads them before any wait is queued.
+    }
+    const GemmPolicy gradient_policy = for_gradients(options.policy);
     const LinearTensors sums{.weight_gradient = weight_gradient_.sum(),
                              .bias_gradient = bias_gradient_.sum()};
     const std::int64_t total = tensors.x.size(0);
@@ -98,13 +93,13 @@ ChunkedLoss::ChunkedLoss(const Group& group, const Partition& vocabulary, const 
             chunk.dx.emplace(GemmProblem{.a = d_logits,
                                          .b = weights_[0],
                                          .d = Output{tensors.dx.rows(tokens)},
-                                         .policy = options.policy},
+                                         .policy = gradient_policy},
                              stream);
         }
         if (any_gradient({&sums, 1})) {
             chunk.parameters.emplace(
                 group, std::span(&sums, 1), std::span(&d_logits, 1), x, stream,
-                GradientOptions{.accumulate = options.accumulate || begin > 0, .policy = options.policy});
+                GradientOptions{.accumulate = options.accumulate || begin > 0, .policy = gradient_policy});
         }
     }
 }
@@ -154,8 +149,12 @@ void ChunkedLoss::run_loss(Range tokens, Stream& stream) const {
     rows.targets.ids = IdsRef(tensors_.targets.rows(tokens));
     rows.targets.fault = static_cast<IdFault*>(chunk_fault_.data());
     const TensorView logits = logits_of(tokens);
-    compute_losses(group_, rows, logits, summaries_.rows({0, group_.size() * tokens.size()}),
-                   tensors_.losses.rows(tokens), stream);
+    if (options_.policy.invariant) {
+        compute_invariant_losses(group_, rows, logits, tensors_.losses.rows(tokens), stream);
+    } else {
+        compute_losses(group_, rows, logits, summaries_.rows({0, group_.size() * tokens.size()}),
+                       tensors_.losses.rows(tokens), stream);
+    }
     if (tensors_.d_losses && logits.element_count() > 0) {
         vocabulary_kernels(stream).logit_gradients(rows, logits, tensors_.d_losses.rows(tokens),
                                                    d_logits_of(tokens), stream);

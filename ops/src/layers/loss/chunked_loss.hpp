@@ -47,7 +47,7 @@ public:
 
     /// The work that does not need x.
     void start(Stream& stream) const;
-    /// Completes the losses and dx, with an all-gather for each chunk.
+    /// Completes the losses and dx, with one or two small collectives for each chunk.
     void run(Stream& stream);
     /// Completes the parameters' gradients. It communicates nothing, so the reduction of dx can run beside
     /// it.

@@ -1,6 +1,7 @@
 #include <weft/linear_cross_entropy.hpp>
 #include <weft/trace_scope.hpp>
 
+#include "gemm/validate.hpp"
 #include "layers/common/layer_state.hpp"
 #include "layers/loss/chunked_loss.hpp"
 #include "layers/vocabulary/operands.hpp"
@@ -76,6 +77,7 @@ Tokens LinearLossCall::validate(LossTensors& flat, const Stream& stream) const {
     const std::int64_t features = checked_shape(operands, head)[1];
     check_linear(operands, pass(), head, {own.size(), features});
     operands.input("x", x, tokens.own_shape(features));
+    validate_invariance(check, options.policy, x.dtype(), stream.device());
     if (dx) {
         operands.output("dx", dx, x.shape());
     }
@@ -102,6 +104,11 @@ void linear_cross_entropy(const Group& group, const Partition& vocabulary, const
                           const TensorView& losses, const TensorView& dx, Stream& stream,
                           const LinearCrossEntropyOptions& options) {
     using namespace detail;
+    if (options.loss.invariant && !options.policy.invariant) {
+        LinearCrossEntropyOptions both = options;
+        both.policy.invariant = true;
+        return linear_cross_entropy(group, vocabulary, head, x, targets, d_losses, losses, dx, stream, both);
+    }
     const TraceScope scope(linear_loss_kind.forward, stream);
     const LinearLossCall call{group, vocabulary, head, x, targets, d_losses, losses, dx, options};
     LossTensors tensors{.head = head};

@@ -5,6 +5,7 @@
 #include <weft/mlp.hpp>
 
 #include "gemm/validate.hpp"
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/layer_state.hpp"
 #include "layers/common/weight_formats.hpp"
 #include "layers/mlp/mlp_parts.hpp"
@@ -38,17 +39,19 @@ std::unique_ptr<LayerState> make_state(const Group& group, const MlpOptions& opt
     const WeightFormat up = format(0);
     const WeightFormat gate = format(weights - 2);
     const WeightFormat down = format(weights - 1);
-    const Range hidden =
-        split_features(check, group, "hidden_features", options.hidden_features, options.multiple_of,
-                       std::lcm(std::lcm(cut_unit(up, 0), cut_unit(gate, 0)), cut_unit(down, 1)));
+    const std::int64_t block = std::lcm(std::lcm(cut_unit(up, 0), cut_unit(gate, 0)), cut_unit(down, 1));
+    const Partition split = split_features(check, group, "hidden_features", options.hidden_features,
+                                           {options.multiple_of, block, options.parameters.whole_slices});
+    const Range hidden = split.range(group.rank());
 
     const Shape shape{options.hidden_features, options.in_features};
     LinearBlock expansions{column_spec("up.", shape, hidden, options.up_bias, up)};
     if (is_gated(options.activation)) {
         expansions.push_back(column_spec("gate.", shape, hidden, options.gate_bias, gate));
     }
-    const LinearBlock contraction{row_spec(group, "down.", {options.out_features, options.hidden_features},
-                                           hidden, options.down_bias, down)};
+    LinearBlock contraction{row_spec(group, "down.", {options.out_features, options.hidden_features}, hidden,
+                                     options.down_bias, down)};
+    contraction.front().sliced_features = sliced_features_of(split);
     const auto describe = [options](Comparison& comparison) {
         comparison.option("in_features", options.in_features);
         comparison.option("hidden_features", options.hidden_features);

@@ -2,6 +2,7 @@
 
 #include <weft/trace_scope.hpp>
 
+#include "layers/common/invariant/rules.hpp"
 #include "layers/common/working_input.hpp"
 #include "layers/mlp/expansion.hpp"
 #include "layers/norm/calls.hpp"
@@ -24,6 +25,7 @@ Saved mlp_forward(const Group& group, const TensorView& x, const MlpTensors& ten
         Tokens found = Tokens::of_own(check, group, split_of(options), "x", x);
         Operands operands(check, "x", x, &found);
         sizes = check_mlp(operands, Pass::forward, tensors);
+        check_invariant_output(check, group, tensors.down, x.dtype(), options, {.weight = "down.weight"});
         check_replaceable_input(operands, x, found.own_shape(sizes.in), y, options);
         WorkingInput::check_quantized_x(check, x, expansions_of(tensors), options);
         check_output(operands, y, found.own_shape(sizes.out), options);

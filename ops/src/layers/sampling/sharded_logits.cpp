@@ -1,8 +1,6 @@
 #include "layers/sampling/sharded_logits.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 
 #include <weft/fill.hpp>
 
@@ -18,13 +16,6 @@ ShardedLogits::ShardedLogits(const Check& check, const Group& group, const Parti
     check_logits(check, logits, tokens, own);
     own.end = std::clamp(vocabulary_size, own.begin, own.end);
     matrix = logits.as_matrix().columns({0, own.size()});
-}
-
-Distributions ShardedLogits::distributions(const PerToken<float>& temperature) const {
-    const auto size_bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(vocabulary_size)));
-    return {.vocabulary_size = vocabulary_size,
-            .largest_mass = std::ldexp(1.0F, 62 - size_bits),
-            .temperature = temperature};
 }
 
 void describe_logits(Comparison& comparison, const Partition& vocabulary, const TensorView& logits,

@@ -20,7 +20,9 @@ struct ShardedLogits {
     std::int64_t tokens() const { return matrix.size(0); }
     KeySource keys() const { return {matrix, own.begin, widest}; }
     /// With no cuts.
-    Distributions distributions(const PerToken<float>& temperature) const;
+    Distributions distributions(const PerToken<float>& temperature) const {
+        return Distributions::over(vocabulary_size, temperature);
+    }
 
     TensorView matrix;
     Range own;

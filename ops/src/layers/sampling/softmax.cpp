@@ -47,7 +47,8 @@ void run_softmax(const Group& group, const SoftmaxCall& call, float temperature,
                     work.lists(1, tokens, 1)};
     const TensorView largest = work.view_of(tallies.rising).reshaped({tokens});
     if (tokens > 0) {
-        vocabulary_kernels(stream).best_keys(logits.matrix, logits.own.begin, largest, stream);
+        vocabulary_kernels(stream).best_keys(logits.matrix, logits.own.begin, /*negated=*/false, largest,
+                                             stream);
     }
     group.all_reduce(largest, largest, stream, {.op = ReduceOp::max});
 

@@ -1,5 +1,6 @@
 // Each rank looks up the ids that it holds, and gives zeros for the rest, so the sum over the ranks is exact.
 
+#include <array>
 #include <utility>
 
 #include <weft/fill.hpp>
@@ -10,6 +11,7 @@
 #include "layers/norm/calls.hpp"
 #include "layers/vocabulary/operands.hpp"
 #include "pipeline/pipelines.hpp"
+#include "sum.hpp"
 
 namespace weft {
 namespace detail {
@@ -24,9 +26,17 @@ Tokens tokens_of_ids(const Check& check, const Group& group, const TensorView& i
                             ids.reshaped(with_last_axis(ids.shape(), 1)));
 }
 
+/// Turns -0 into 0, as the zeros of other ranks do.
+void add_zero(const TensorView& rows, Stream& stream) {
+    const Tensor zero({rows.size(1)}, rows.dtype(), stream);
+    fill(zero, 0, stream);
+    sum_in_order(std::array{rows, zero.broadcast_to(rows.shape())}, rows, stream);
+}
+
 Partition ids_by_rank(const Group& group, const EmbeddingOptions& options) {
-    return split_vocabulary(Check("ParallelEmbedding", group.device()), group, "vocabulary_size",
-                            options.vocabulary_size, options.multiple_of);
+    return split_vocabulary(
+        Check("ParallelEmbedding", group.device()), group, "vocabulary_size", options.vocabulary_size,
+        {.multiple_of = options.multiple_of, .whole_slices = options.parameters.whole_slices});
 }
 
 std::unique_ptr<LayerState> make_state(const Group& group, const EmbeddingOptions& options) {
@@ -84,6 +94,9 @@ Saved embedding_forward(const Group& group, const Partition& vocabulary, const T
         sum->acquire(step, stream);
         if (!rows.empty() && y.size(-1) > 0) {
             vocabulary_kernels(stream).look_up(lookups, rows.begin, weight, sum->buffer().rows(rows), stream);
+            if (options.policy.invariant && group.size() == 1) {
+                add_zero(sum->buffer(), stream);
+            }
         }
         sum->release(step, stream);
     }

@@ -32,6 +32,7 @@ Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, con
     const auto describe = [&](Comparison& comparison) {
         comparison.option("ignore_index", options.ignore_index);
         comparison.option("label_smoothing", options.label_smoothing);
+        comparison.option("invariant", options.invariant);
         describe_ids(comparison, vocabulary, "targets", targets);
         comparison.all_tokens(logits);
     };
@@ -58,7 +59,11 @@ Saved cross_entropy_forward(const Group& group, const Partition& vocabulary, con
                   .ranks = group.size(),
                   .softmaxes = static_cast<Softmax*>(softmaxes.data()),
                   .summaries = static_cast<LogitSummary*>(summaries.data())};
-    compute_losses(group, rows, logits.as_matrix(), summaries, column, stream);
+    if (options.invariant) {
+        compute_invariant_losses(group, rows, logits.as_matrix(), column, stream);
+    } else {
+        compute_losses(group, rows, logits.as_matrix(), summaries, column, stream);
+    }
     rows.summaries = nullptr;
 
     return save(loss_kind, tokens, logits, {}, SavedLoss{rows, targets, std::move(softmaxes)});
@@ -120,7 +125,7 @@ void argmax(const Group& group, const Partition& vocabulary, const TensorView& l
     }
 
     const VocabularyKernels& kernels = vocabulary_kernels(stream);
-    kernels.best_keys(logits.as_matrix(), own.begin, keys, stream);
+    kernels.best_keys(logits.as_matrix(), own.begin, /*negated=*/false, keys, stream);
     group.all_reduce(keys, keys, stream, {.op = ReduceOp::max});
     kernels.ids_of_keys(keys, flat_ids, stream);
 }

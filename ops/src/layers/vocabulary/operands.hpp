@@ -72,6 +72,10 @@ TokenIds target_ids(const Group& group, const Partition& vocabulary, const Tenso
 void compute_losses(const Group& group, const LossRows& rows, const TensorView& logits,
                     const TensorView& summaries, const TensorView& losses, Stream& stream);
 
+/// The same with bits that do not depend on the split of the vocabulary. It uses the SamplingKernels.
+void compute_invariant_losses(const Group& group, const LossRows& rows, const TensorView& logits,
+                              const TensorView& losses, Stream& stream);
+
 /// Where the kernels of the stream's device report a bad id. The first call prepares them.
 IdFault& id_fault_of(const Stream& stream);
 
