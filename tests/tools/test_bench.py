@@ -60,6 +60,14 @@ def test_rows_are_checked_and_timed(bench: Launcher, line: str, ranks: int, base
         assert any(name.endswith(baseline) for name in row["ratios"])
 
 
+@pytest.mark.parametrize(("suite", "ranks"), [("mlp", 1), ("moe", 3), ("gemm", 1)])
+def test_invariance_is_timed_against_the_default_path(bench: Launcher, suite: str, ranks: int) -> None:
+    line = f"{suite} {SHAPE} --invariant --variants weft,invariant --rounds 2"
+    usual, invariant = report(bench, line, ranks)["rows"]
+    assert invariant["correct"]
+    assert invariant["over_default"] == pytest.approx(invariant["median_us"] / usual["median_us"], rel=1e-3)
+
+
 def test_a_list_of_tokens_ends_with_a_summary(bench: Launcher) -> None:
     line = "mlp --tokens 1,5,40 --width 80 --hidden 72 --activation swiglu --forward-only --rounds 2"
     job = bench.start(command(bench, f"{line} --variants weft,floor,untuned"))

@@ -152,6 +152,7 @@ def check_run(
         ("olmoe", False, "--overlap peer", 2),
         ("deepseek_v3", False, "--partial-sums f32", 4),
         ("gpt_oss", True, "--split hidden", 2),
+        ("qwen2_moe", False, "--invariant on", 3),
     ],
 )
 def test_family(weft: Launcher, family: str, stacked: bool, options: str, ranks: int) -> None:

@@ -69,6 +69,16 @@ def test_partial_sums_in_f32(weft: Launcher, dtype: str, x: list[int], w: list[i
     assert weft.run(f"mlp --activation relu {flags}", mlp, 2)["y"].item() == right
 
 
+def test_invariant_mlp(weft: Launcher) -> None:
+    inputs = random_tensors({"x": (9, 16), "w1": (1100, 16), "w2": (16, 1100)})
+    flags = "mlp --dtype bf16 --invariant on"
+    whole = weft.run(flags, inputs, 1)
+    assert_matches(whole, reference.mlp(as_loaded(inputs, "bf16"), "gelu-tanh"), "bf16")
+    part = {**inputs, "x": inputs["x"][4:]}
+    assert np.array_equal(weft.run(f"{flags} --overlap ring", part, 3)["y"], whole["y"][4:])
+    assert not np.array_equal(weft.run("mlp --dtype bf16 --overlap ring", part, 3)["y"], whole["y"][4:])
+
+
 @pytest.mark.parametrize(
     ("ranks", "tokens", "dtype", "activation", "optional", "flags"),
     [

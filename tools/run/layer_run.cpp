@@ -39,7 +39,10 @@ void LayerRun::require_features(std::int64_t of_model) const {
 }
 
 ParameterOptions LayerRun::parameter_options(const std::vector<WeightFormat>& formats) const {
-    return {.gradients = backward_ && formats.empty(), .initializer = Initializer::none, .formats = formats};
+    return {.gradients = backward_ && formats.empty(),
+            .initializer = Initializer::none,
+            .formats = formats,
+            .whole_slices = run_.request.invariant};
 }
 
 std::vector<Tensor> LayerRun::bind_gradients(Layer& layer, const std::vector<ParameterName>& names) const {
@@ -60,7 +63,8 @@ ForwardOptions LayerRun::forward_options() const {
             .overlap = run_.request.overlap,
             .recompute = run_.request.recompute,
             .inference = !backward_,
-            .policy = {.tune = false},  // One call cannot repay tuning, and without it the bits repeat.
+            // One call cannot repay tuning, and without it the bits repeat.
+            .policy = {.tune = false, .invariant = run_.request.invariant},
             .token_partition = Partition::balanced(x_shape_[0], run_.job.world().size()),
             .partial_sums = run_.request.partial_sums,
             .weight_only = run_.request.weight_only};

@@ -20,7 +20,7 @@ struct Operator {
 };
 
 Choices<Operator> operators() {
-    const std::set<std::string> linear{"--sequence-parallel", "--overlap", "--multiple-of"};
+    const std::set<std::string> linear{"--sequence-parallel", "--overlap", "--multiple-of", "--invariant"};
     std::set<std::string> row = linear;
     row.insert("--partial-sums");
     std::set<std::string> mlp = row;
@@ -54,6 +54,8 @@ void declare(Flags& flags, Operator& chosen, Request& request) {
     flags.choice("--partial-sums", request.partial_sums,
                  Choices<PartialSums>{{"same", PartialSums::same}, {"f32", PartialSums::f32}},
                  "row, mlp, moe: the type in which ranks exchange partial sums (default: same)");
+    flags.choice("--invariant", request.invariant, on_or_off(),
+                 "column, row, mlp, moe: the same bits of y at any batch size and rank count (default: off)");
     flags.integer("--multiple-of", request.multiple_of, "Shards are whole multiples of this (default: 1)", 1);
     flags.choice("--activation", request.activation, activations(),
                  "mlp, domino: the activation (default: gelu-tanh)");

@@ -34,6 +34,7 @@ struct Request {
     bool sequence_parallel = true;
     Overlap overlap = Overlap::automatic;
     PartialSums partial_sums = PartialSums::same;
+    bool invariant = false;
     int recompute = 0;
     std::int64_t multiple_of = 1;
     ExpertSplit split = ExpertSplit::experts;

@@ -48,6 +48,9 @@ stage_tests() {
     for ranks in "${world_sizes[@]}"; do
         attempt "weft-tests on $ranks rank(s)" run_weft_tests "$ranks" cuda
     done
+    for ranks in 5 6 7; do
+        attempt "the same bits on $ranks ranks" run_weft_tests "$ranks" cuda "[invariant]"
+    done
     attempt "many calls over peer memory" under_mps 4 900 "$bin/weft-tests" --device cuda "[peer-stress]"
     attempt "fused norms on a few SMs" with_mps 16 launch 2 300 "$bin/weft-tests" --device cuda "[norm][fused][peer]"
     attempt "messages past 2^31 bytes" run_weft_tests 2 cuda "Messages past*"
@@ -142,6 +145,18 @@ stage_bench() {
                 --seconds 0.2 --device cuda --json "$results/$suite-$format.json"
         done
     done
+    for size in 4096:14336 8192:28672; do
+        local invariant=(timeout 600 "$bin/weft-bench" mlp --invariant --forward-only --activation swiglu --device cuda
+            --variants "weft,invariant" --tokens "8,32,128,256,512,1024,4096,16384" --width "${size%:*}" --seconds 0.3)
+        attempt "weft-bench mlp --invariant, $size" "${invariant[@]}" --hidden "${size#*:}" \
+            --json "$results/mlp-invariant-${size%:*}.json"
+        attempt "weft-bench mlp --invariant, $size, as one of 8" "${invariant[@]}" --hidden $((${size#*:} / 8)) \
+            --local-link --overlap peer --graph on --json "$results/mlp-invariant-${size%:*}-of-8.json"
+    done
+    attempt "weft-bench gemm --invariant" timeout 600 "$bin/weft-bench" gemm --invariant --variants weft,invariant \
+        --preset llama-8b-tp8-decode,llama-70b-tp8-decode --device cuda --json "$results/gemm-invariant.json"
+    attempt "weft-bench moe --invariant" timeout 600 "$bin/weft-bench" moe --invariant --forward-only --seconds 0.2 \
+        --variants weft,invariant --device cuda --json "$results/moe-invariant.json"
     for sms in 4 16 32; do
         attempt "weft-bench mlp --busy-sms $sms" timeout 600 "$bin/weft-bench" mlp --preset llama-70b-tp8 \
             --busy-sms "$sms" --variants weft,floor,cublas --device cuda --json "$results/mlp-busy-$sms.json"

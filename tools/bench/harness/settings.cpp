@@ -58,6 +58,8 @@ void Settings::declare(tools::Flags& flags) {
     flags.integer("--blocks", blocks, "domino: the depth of the stack (default: 4)", 1);
     flags.integer("--micro-batches", micro_batches, "domino: the parts of the batch (default: 2)", 1);
     flags.toggle("--forward-only", forward_only, "mlp, moe: time inference");
+    flags.toggle("--invariant", invariant,
+                 "mlp, moe, gemm: also time with the same bits at any batch size and rank count");
     flags.choice("--overlap", overlap, tools::overlaps(),
                  "mlp, moe, domino: how communication overlaps (default: auto)");
     flags.text("--epilogue", epilogues, "NAME,...",

@@ -53,6 +53,7 @@ struct Settings {
     int blocks = 4;
     int micro_batches = 2;
     bool forward_only = false;
+    bool invariant = false;
     Overlap overlap = Overlap::automatic;
     std::optional<std::string> epilogues{};
     std::optional<OperandLayout> layout{};

@@ -12,6 +12,7 @@
 #include "bench/suites/gemm/floor.hpp"
 #include "bench/suites/gemm/fp8_variant.hpp"
 #include "bench/suites/gemm/gemm_epilogue.hpp"
+#include "bench/suites/layers/invariant_variant.hpp"
 #include "bench/suites/layers/mlp_presets.hpp"
 
 namespace weft::bench {
@@ -39,7 +40,7 @@ Outcome time_gemm(const GemmShape& shape, const Session& session) {
 
     Contest contest{shape.name, shape.description(),
                     2 * static_cast<double>(shape.m) * static_cast<double>(weights), rotation.steps};
-    add_library_variants(contest, session, all_forced_paths, [&](const GemmPolicy& policy) {
+    const auto make_variant = [&](const GemmPolicy& policy) {
         const auto step = [&, policy](std::size_t copy) {
             gemm(a, bs[copy].columns(up), setup.d(), stream, setup.options(bs[copy], policy));
         };
@@ -47,7 +48,12 @@ Outcome time_gemm(const GemmShape& shape, const Session& session) {
             return describe_gemm(a, bs[0].columns(up), setup.d(), stream, setup.options(bs[0], policy));
         };
         return Variant{.step = rotation.over(step), .expectations = setup.expectations(), .plan = plan};
-    });
+    };
+    add_library_variants(contest, session, all_forced_paths, make_variant);
+    if (session.settings.invariant && shape.kind != EpilogueKind::gradient &&
+        shape.kind != EpilogueKind::row_sums) {
+        contest.variants.emplace_back(make_variant({.invariant = true})).name = "invariant";
+    }
 
     const TensorView bare_d = unrelated.empty({shape.m, shape.merged_n()}, dtype);
     const Step bare = rotation.over(
@@ -70,7 +76,7 @@ Outcome time_gemm(const GemmShape& shape, const Session& session) {
         contest.variants.push_back(fp8_variant(a, bs, rotation, unrelated, stream));
     }
     contest.unrelated_bytes = unrelated.bytes();
-    return hold(contest, session);
+    return with_cost_of_invariance(hold(contest, session));
 }
 
 std::vector<GemmShape> gemms_of(const MlpShape& mlp) {
@@ -142,9 +148,9 @@ std::vector<Entry> gemm_entries(const Settings& settings) {
 
 Suite gemm_suite() {
     return {.name = "gemm",
-            .flags = {"--activation", "--bias", "--epilogue", "--layout", "--busy-sms"},
+            .flags = {"--activation", "--bias", "--epilogue", "--layout", "--busy-sms", "--invariant"},
             .variants = {"weft", "floor", "cublas", "blas", "hopper", "cublaslt-epilogue", "cublaslt-unfused",
-                         "fp8"},
+                         "fp8", "invariant"},
             .entries = gemm_entries};
 }
 

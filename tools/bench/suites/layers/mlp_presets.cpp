@@ -100,8 +100,10 @@ ParallelMlp make_mlp(const MlpShape& shape, std::uint64_t seed, const Group& gro
              .up_bias = shape.bias,
              .gate_bias = shape.bias && is_gated(shape.activation),
              .down_bias = shape.bias,
-             .parameters = {
-                 .gradients = !shape.forward_only, .custom_initializer = initialize, .formats = {format}}}};
+             .parameters = {.gradients = !shape.forward_only,
+                            .custom_initializer = initialize,
+                            .formats = {format},
+                            .whole_slices = session.settings.invariant}}};
 }
 
 }  // namespace weft::bench

@@ -10,6 +10,7 @@
 #include "bench/harness/suite.hpp"
 #include "bench/harness/workload.hpp"
 #include "bench/suites/communication/strategies.hpp"
+#include "bench/suites/layers/invariant_variant.hpp"
 #include "bench/suites/layers/mlp_floor.hpp"
 #include "bench/suites/layers/mlp_presets.hpp"
 #include "bench/suites/layers/mlp_reference.hpp"
@@ -146,6 +147,9 @@ Outcome time_mlp(const MlpShape& shape, KeptWeights& kept, const Session& sessio
     };
     add_library_variants(contest, session, all_forced_paths,
                          [&](const GemmPolicy& policy) { return make_variant(settings.overlap, policy); });
+    if (settings.invariant) {
+        contest.variants.emplace_back(make_variant(settings.overlap, {.invariant = true})).name = "invariant";
+    }
     contest.variants.emplace_back(make_variant(settings.overlap, {.tune = false})).name = "untuned";
     if (format.input != InputScaling::none) {
         contest.variants.emplace_back(make_variant(settings.overlap, {}, true)).name = "weight-only";
@@ -177,12 +181,16 @@ Outcome time_mlp(const MlpShape& shape, KeptWeights& kept, const Session& sessio
         }
     }
     contest.unrelated_bytes += floor_store.bytes() + (fetched != nullptr ? fetched->device_bytes() : 0);
-    return hold_strategies(contest, {"floor", "cublas"}, ranks, session);
+    return with_cost_of_invariance(hold_strategies(contest, {"floor", "cublas"}, ranks, session));
 }
 
 std::vector<Entry> mlp_entries(const Settings& settings) {
     if (settings.local_link && (settings.host_link || settings.world_size > 1)) {
         throw InvalidArgument("--local-link is for one process, without --host-link");
+    }
+    if (settings.invariant && weight_format(settings.weights).input == InputScaling::token) {
+        throw InvalidArgument("--invariant does not take --weights " + settings.weights +
+                              ", whose scale for each token depends on the ranks");
     }
     const auto kept = std::make_shared<KeptWeights>();
     std::vector<Entry> entries;
@@ -199,9 +207,10 @@ std::vector<Entry> mlp_entries(const Settings& settings) {
 Suite mlp_suite() {
     return {.name = "mlp",
             .flags = {"--activation", "--bias", "--recompute", "--forward-only", "--overlap", "--host-link",
-                      "--local-link", "--busy-sms", "--weights"},
-            .variants = {"weft", "floor", "cublas", "untuned", "weight-only", "hopper", "cublaslt-epilogue",
-                         "cublaslt-unfused", "communication", "sequence", "off", "ring", "peer"},
+                      "--local-link", "--busy-sms", "--weights", "--invariant"},
+            .variants = {"weft", "floor", "cublas", "invariant", "untuned", "weight-only", "hopper",
+                         "cublaslt-epilogue", "cublaslt-unfused", "communication", "sequence", "off", "ring",
+                         "peer"},
             .entries = mlp_entries,
             .summarizes_sweeps = true};
 }

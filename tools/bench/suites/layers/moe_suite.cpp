@@ -11,6 +11,7 @@
 
 #include "bench/harness/suite.hpp"
 #include "bench/harness/workload.hpp"
+#include "bench/suites/layers/invariant_variant.hpp"
 #include "bench/suites/layers/moe_expectations.hpp"
 #include "bench/suites/layers/random_weights.hpp"
 
@@ -68,8 +69,10 @@ ParallelMoe make_moe(const MoeShape& shape, std::uint64_t seed, const Session& s
              .routing = {.experts = shape.experts, .top_k = shape.top_k},
              .dtype = settings.dtype,
              .split = settings.split,
-             .parameters = {
-                 .gradients = !shape.forward_only, .custom_initializer = initialize, .formats = {format}}}};
+             .parameters = {.gradients = !shape.forward_only,
+                            .custom_initializer = initialize,
+                            .formats = {format},
+                            .whole_slices = settings.invariant}}};
 }
 
 /// This rank's share of the routing.
@@ -186,11 +189,12 @@ Outcome time_moe(const MoeShape& shape, const Session& session) {
         .flops = (shape.forward_only ? 2 : 6) * static_cast<double>(load.rows) *
                  static_cast<double>(expert_weights),
         .steps = rotation.steps};
-    const auto add_variant = [&](std::string name, Overlap overlap) {
+    const auto add_variant = [&](std::string name, Overlap overlap, const GemmPolicy& policy = {}) {
         const ForwardOptions options{.total_tokens = shape.tokens,
                                      .overlap = overlap,
                                      .recompute = settings.recompute,
-                                     .inference = shape.forward_only};
+                                     .inference = shape.forward_only,
+                                     .policy = policy};
         const Routing routing{.ids = shape.is_skewed ? data.ids.rows(own) : TensorView()};
         const auto step = [&, options, routing](std::size_t copy) {
             Saved saved = layers[copy].forward(data.x.rows(own), data.y, stream, options, routing);
@@ -201,6 +205,9 @@ Outcome time_moe(const MoeShape& shape, const Session& session) {
         contest.variants.push_back({std::move(name), rotation.over(step), expectations});
     };
     add_variant("weft", settings.overlap);
+    if (settings.invariant) {
+        add_variant("invariant", settings.overlap, {.invariant = true});
+    }
     TensorStore floor_store(settings.dtype, stream, 2);
     if (session.wants("floor")) {
         contest.variants.push_back(moe_floor(shape, load, rotation, floor_store, session));
@@ -211,7 +218,7 @@ Outcome time_moe(const MoeShape& shape, const Session& session) {
     }
     contest.unrelated_bytes = copies_bytes + floor_store.bytes() + data.x.bytes() - data.y.bytes() +
                               data.dy.bytes() - data.dx.bytes();
-    return hold(contest, session);
+    return with_cost_of_invariance(hold(contest, session));
 }
 
 std::vector<Entry> moe_entries(const Settings& settings) {
@@ -228,8 +235,8 @@ std::vector<Entry> moe_entries(const Settings& settings) {
 Suite moe_suite() {
     return {.name = "moe",
             .flags = {"--experts", "--top-k", "--split", "--recompute", "--forward-only", "--overlap",
-                      "--weights"},
-            .variants = {"weft", "floor", "off", "ring"},
+                      "--weights", "--invariant"},
+            .variants = {"weft", "floor", "invariant", "off", "ring"},
             .entries = moe_entries};
 }
 
