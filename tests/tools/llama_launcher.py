@@ -18,6 +18,15 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4,
     "original_max_position_embeddings": 40,
 }
+QWEN3 = {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "norm_topk_prob": True,
+}
+PHI3 = {"model_type": "phi3", "sliding_window": 5}
 
 
 def make_model(llama: Launcher, **settings: Any) -> Llama:
@@ -35,6 +44,12 @@ def output(llama: Launcher, line: str, ranks: int) -> str:
     job = llama.start(command(llama, line, ranks))
     assert job.returncode == 0, job.stderr
     return job.stdout
+
+
+def decode(llama: Launcher, flags: str, ranks: int = 1) -> list[list[int]]:
+    """The new ids of each prompt."""
+    lines = output(llama, f"decode model {flags}", ranks).splitlines()
+    return [[int(word) for word in line.split()] for line in lines if line[:1].isdigit()]
 
 
 def train(llama: Launcher, flags: str, ranks: int) -> Array:

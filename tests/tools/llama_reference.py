@@ -22,6 +22,10 @@ CONFIG = {
     "rms_norm_eps": 1e-3,
     "rope_theta": 50.0,
 }
+FUSED = {
+    "self_attn.qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
+}
 
 
 def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -37,6 +41,17 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         "mlp.gate_proj": (hidden, width, config.get("mlp_bias")),
         "mlp.down_proj": (width, hidden, config.get("mlp_bias")),
     }
+    others: dict[str, tuple[int, ...]] = {}
+    if config["model_type"].startswith("qwen3"):
+        others = {"self_attn.q_norm.weight": (size,), "self_attn.k_norm.weight": (size,)}
+    if config["model_type"] == "phi3":
+        for fused, parts in FUSED.items():
+            linears[fused] = (sum(linears.pop(part)[0] for part in parts), width, False)
+    if experts := config.get("num_experts"):
+        linears = {name: sizes for name, sizes in linears.items() if "mlp" not in name}
+        others["mlp.gate.weight"] = (experts, width)
+        others["mlp.experts.gate_up_proj"] = (experts, 2 * config["moe_intermediate_size"], width)
+        others["mlp.experts.down_proj"] = (experts, width, config["moe_intermediate_size"])
     shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (width,)}
     for table in ["model.embed_tokens"] + ([] if config.get("tie_word_embeddings") else ["lm_head"]):
         shapes[f"{table}.weight"] = (config["vocab_size"], width)
@@ -47,6 +62,7 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
             shapes[f"model.layers.{layer}.{name}.weight"] = (outputs, inputs)
             if has_bias:
                 shapes[f"model.layers.{layer}.{name}.bias"] = (outputs,)
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in others.items()}
     return shapes
 
 
@@ -87,24 +103,52 @@ class Llama:
         bounds = [rope["low_freq_factor"], rope["high_freq_factor"]]
         return np.asarray(plain * np.interp(waves, bounds, [1 / rope["factor"], 1]))
 
-    def attention(self, name: str, x: Array) -> Array:
+    def window(self, layer: int) -> int | None:
+        is_qwen = self.config["model_type"].startswith("qwen")
+        slides = self.config.get("use_sliding_window", not is_qwen)
+        return (
+            self.config.get("sliding_window")
+            if slides and layer >= self.config.get("max_window_layers", 0)
+            else None
+        )
+
+    def attention(self, name: str, x: Array, window: int | None) -> Array:
         length, size = len(x), self.config["head_dim"]
-        q, k, v = (self.linear(f"{name}.{part}_proj", x).reshape(length, -1, size) for part in "qkv")
+        parts = ["qkv"] if self.config["model_type"] == "phi3" else ["q", "k", "v"]
+        projected = np.hstack([self.linear(f"{name}.{part}_proj", x) for part in parts])
+        counts = [self.config["num_attention_heads"], self.config["num_key_value_heads"]]
+        q, k, v = np.split(projected.reshape(length, -1, size), np.cumsum(counts), axis=1)
+        if self.config["model_type"].startswith("qwen3"):
+            q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
         turns = np.exp(1j * np.arange(length)[:, None, None] * self.frequencies())
         q, k = ((heads[..., : size // 2] + 1j * heads[..., size // 2 :]) * turns for heads in (q, k))
         k, v = (np.repeat(heads, q.shape[1] // heads.shape[1], axis=1) for heads in (k, v))
         weights = np.tril(np.exp(np.einsum("ihf,jhf->hij", q, k.conj()).real / np.sqrt(size)))
+        weights = np.triu(weights, 1 - (window or length))
         context = np.einsum("hij,jhf->ihf", weights / weights.sum(axis=-1, keepdims=True), v)
         return self.linear(f"{name}.o_proj", context.reshape(length, -1))
+
+    def mlp(self, name: str, x: Array) -> Array:
+        parts = ["gate_up"] if self.config["model_type"] == "phi3" else ["gate", "up"]
+        gate, up = np.hsplit(np.hstack([self.linear(f"{name}.{part}_proj", x) for part in parts]), 2)
+        return self.linear(f"{name}.down_proj", ACTIVATIONS["swiglu"](gate) * up)
+
+    def experts(self, name: str, x: Array) -> Array:
+        shares = np.exp(self.linear(f"{name}.gate", x))
+        shares *= shares >= np.sort(shares)[:, [-self.config["num_experts_per_tok"]]]
+        gate, up = np.split(x @ self.weights[f"{name}.experts.gate_up_proj"].swapaxes(1, 2), 2, axis=2)
+        each = (ACTIVATIONS["swiglu"](gate) * up) @ self.weights[f"{name}.experts.down_proj"].swapaxes(1, 2)
+        return np.asarray(np.einsum("te,etf->tf", shares / shares.sum(axis=1, keepdims=True), each))
 
     def logits(self, ids: list[int]) -> Array:
         x = self.weights["model.embed_tokens.weight"][ids].astype(np.float64)
         for index in range(self.config["num_hidden_layers"]):
             layer = f"model.layers.{index}"
-            x += self.attention(f"{layer}.self_attn", self.norm(f"{layer}.input_layernorm", x))
-            normed = self.norm(f"{layer}.post_attention_layernorm", x)
-            gate, up = (self.linear(f"{layer}.mlp.{part}_proj", normed) for part in ("gate", "up"))
-            x += self.linear(f"{layer}.mlp.down_proj", ACTIVATIONS["swiglu"](gate) * up)
+            x += self.attention(
+                f"{layer}.self_attn", self.norm(f"{layer}.input_layernorm", x), self.window(index)
+            )
+            mlp = self.experts if "num_experts" in self.config else self.mlp
+            x += mlp(f"{layer}.mlp", self.norm(f"{layer}.post_attention_layernorm", x))
         head = "lm_head" if "lm_head.weight" in self.weights else "model.embed_tokens"
         return self.linear(head, self.norm("model.norm", x))
 

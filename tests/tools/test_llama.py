@@ -5,7 +5,19 @@ from typing import Any
 import numpy as np
 import pytest
 from launcher import Launcher
-from llama_launcher import LLAMA3_ROPE, PROMPT, TEXT, make_model, output, relative_error, train
+from llama_launcher import (
+    LLAMA3_ROPE,
+    PHI3,
+    PROMPT,
+    QWEN3,
+    QWEN3_MOE,
+    TEXT,
+    decode,
+    make_model,
+    output,
+    relative_error,
+    train,
+)
 from safetensors.numpy import load_file
 
 quick = pytest.mark.quick
@@ -19,6 +31,10 @@ quick = pytest.mark.quick
         (3, "f32", {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False}),
         # Two ranks have no query head.
         (4, "f32", {"model_type": "mistral", "sliding_window": None, "num_attention_heads": 2}),
+        (1, "f32", {"model_type": "mistral", "sliding_window": 3}),
+        (4, "f32", QWEN3 | {"num_attention_heads": 2}),
+        (2, "f32", QWEN3_MOE),
+        (3, "f32", PHI3),
         (2, "bf16", {"vocab_size": 112}),
     ],
 )
@@ -36,6 +52,10 @@ def test_decoding(llama: Launcher, ranks: int, dtype: str, settings: dict[str, A
     [
         (3, "", {"attention_bias": True, "mlp_bias": True}),  # Two ranks hold one KV head.
         (4, "--data-parallel 2", {"tie_word_embeddings": True}),
+        (3, "", QWEN3),
+        (3, "", QWEN3 | {"num_attention_heads": 2}),
+        (2, "", QWEN3_MOE),
+        (3, "", PHI3),
     ],
 )
 def test_first_step(llama: Launcher, ranks: int, flags: str, settings: dict[str, Any]) -> None:
@@ -70,6 +90,46 @@ def test_training_agrees_across_a_resume_at_another_size(llama: Launcher) -> Non
     assert list(alone[:, 0]) == list(range(1, 21))
     assert alone[-1, 1] < alone[0, 1] / 4
     np.testing.assert_allclose(np.vstack([first, second]), alone, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [QWEN3_MOE, PHI3])
+def test_fused_tensors_resume_at_another_size(llama: Launcher, settings: dict[str, Any]) -> None:
+    make_model(llama, **settings)
+    alone = train(llama, "--dtype f32 --steps 4", 1)
+    train(llama, "--dtype f32 --steps 2 --save state", 3)
+    np.testing.assert_allclose(train(llama, "--dtype f32 --steps 4 --resume state", 2), alone[2:], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "window"),
+    [
+        pytest.param(4, 2, 64, None, marks=quick),
+        (2, 2, 96, 70),
+        (18, 1, 64, 3),
+        (3, 1, 128, 129),
+        (2, 1, 8, 9),
+    ],
+)
+def test_attention_over_several_tiles(
+    llama: Launcher, heads: int, key_heads: int, size: int, window: int | None
+) -> None:
+    """On a GPU, all but the last run on tensor cores. Their gradients are compared with the f32 kernels'."""
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": size}
+    model = make_model(llama, model_type="mistral", sliding_window=window, num_hidden_layers=1, **sizes)
+    text = np.random.default_rng(2).integers(0, 101, 275).tolist()
+    (llama.folder / "long").write_text(str(text))
+    [added] = decode(llama, "long --tokens 20 --logits logits")
+    logits, expected = load_file(llama.folder / "logits")["logits"], model.logits(text + added[:-1])
+    assert max(map(relative_error, logits, expected)) < 3e-2
+
+    for dtype in ("f32", "bf16"):
+        output(
+            llama, f"train model long --steps 1 --batch 2 --sequence 261 --dtype {dtype} --save {dtype}", 1
+        )
+    wide, narrow = load_file(llama.folder / "f32"), load_file(llama.folder / "bf16")
+    for part in "qkv":
+        name = f"model.layers.0.self_attn.{part}_proj.weight"
+        assert relative_error(narrow[f"first_moment.{name}"], wide[f"first_moment.{name}"]) < 3e-2, name
 
 
 def test_training_in_bf16_keeps_f32_weights(llama: Launcher) -> None:

@@ -17,6 +17,11 @@ from safetensors.numpy import load_file
         ("decode model text", "the model's ids are 0 to 49"),
         ("decode model nowhere", "nowhere: cannot read"),
         ("decode model few --steps 3", "--steps does not apply"),
+        ("train model few --top-k 3", "--top-k does not apply"),
+        ("decode model few --top-p 1.5", "--top-p is a probability"),
+        ("decode model few --stop-at-end", "'eos_token_id'"),
+        ("decode model few --weights int3", "fp8-block"),
+        ("train model batch", "it holds several lists"),
         ("train model few --data-parallel 2", "must divide the 1 ranks"),
         ("train model few --resume model/model.safetensors", "names no 'step'"),
         ("train model few --save nowhere/state", "there is no folder nowhere"),
@@ -27,6 +32,7 @@ from safetensors.numpy import load_file
 def test_refuses_bad_input(llama: Launcher, line: str, words: str) -> None:
     make_model(llama, vocab_size=50)
     (llama.folder / "few").write_text("1 2 3\n")
+    (llama.folder / "batch").write_text("[[1, 2], [3]]")
     assert words in llama.refusal(command(llama, line))
 
 
@@ -58,7 +64,8 @@ def test_all_ranks_get_the_ids_of_a_pipe(llama: Launcher) -> None:
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"[[5, 17], [6, 18]]", "several lists"),
+        (b"[[5, 17], 3, [6]]", "several lists, but not as in"),
+        (b"[[5, 17], []]", "list 2: it holds no ids"),
         (b"5 1,017", "'1,017' may be one id or two"),
         (b"[5, 17, ..., 9]", "word 3 is '...'"),
         (b"[5, 17", "word 1 is '[5'"),

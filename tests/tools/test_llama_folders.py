@@ -9,7 +9,9 @@ import pytest
 from launcher import Launcher
 from llama_launcher import (
     LLAMA3_ROPE,
+    PHI3,
     PROMPT,
+    QWEN3_MOE,
     TEXT,
     command,
     make_model,
@@ -22,6 +24,7 @@ from safetensors.numpy import load_file
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 CONTEXT = "original_max_position_embeddings"
+LONG_ROPE = {"type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
 ROPE_WITHOUT_CONTEXT = {key: value for key, value in LLAMA3_ROPE.items() if key != CONTEXT}
 
 
@@ -58,8 +61,12 @@ def test_follows_a_setting(llama: Launcher, written: dict[str, Any], meant: dict
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'rope_scaling' dynamic"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "'rope_parameters' yarn"),
         ({"partial_rotary_factor": 0.5}, "'partial_rotary_factor' 0.5"),
-        ({"model_type": "mistral"}, "'sliding_window' 4096"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "'use_sliding_window'"),
+        ({"sliding_window": 4}, "'sliding_window' 4"),
+        ({"model_type": "mistral", "sliding_window": 0}, "'sliding_window' 0"),
+        (PHI3 | {"resid_pdrop": 0.1}, "'resid_pdrop'"),
+        (PHI3 | {"rope_scaling": LONG_ROPE | {"short_factor": [1]}}, "'short_factor' 4 numbers"),
+        (PHI3 | {"rope_scaling": LONG_ROPE, CONTEXT: 63}, "longrope 63 64"),
+        (QWEN3_MOE | {"output_router_logits": True}, "'output_router_logits'"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "'layer_types' sliding_attention"),
         ({"model_type": "granite"}, "'model_type' granite"),
         ({"model_type": "olmo3"}, "'model_type' olmo3"),
@@ -79,11 +86,12 @@ def test_refuses_a_setting(llama: Launcher, settings: dict[str, Any], words: str
     assert all(word in message for word in ["config.json", *words.split()]), message
 
 
-def test_refuses_a_tensor_it_has_no_place_for(llama: Launcher) -> None:
+@pytest.mark.parametrize("name", ["self_attn.q_norm.weight", "mlp.experts.0.up_proj.weight"])
+def test_refuses_a_tensor_it_has_no_place_for(llama: Launcher, name: str) -> None:
     model = Llama.random()
-    model.weights["model.layers.1.self_attn.q_norm.weight"] = np.ones(8, np.float32)
+    model.weights[f"model.layers.1.{name}"] = np.ones(8, np.float32)
     model.save(llama.folder / "model")
-    assert "q_norm.weight' has no place" in llama.refusal(command(llama, "decode model prompt", 2))
+    assert f"{name}' has no place" in llama.refusal(command(llama, "decode model prompt", 2))
 
 
 def test_a_tensor_that_the_index_leaves_out_needs_no_place(llama: Launcher) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from launcher import Array, Launcher, Tensors
-from llama_launcher import PROMPT, command, output, relative_error
+from llama_launcher import PHI3, PROMPT, QWEN3, QWEN3_MOE, command, decode, make_model, output, relative_error
 from llama_reference import Llama
 from reference import as_loaded, assert_matches, random_tensors
 from safetensors.numpy import load_file
@@ -108,7 +108,8 @@ def make_llama(llama: Launcher, settings: dict[str, Any], **config: Any) -> tupl
 
 
 @pytest.mark.parametrize(
-    ("ranks", "config"), [(3, {"model_type": "qwen2"}), (2, {"tie_word_embeddings": True})]
+    ("ranks", "config"),
+    [(3, {"model_type": "qwen2"}), (2, {"tie_word_embeddings": True}), (2, QWEN3), (3, PHI3)],
 )
 def test_llama_decodes_with_a_quantised_model(llama: Launcher, ranks: int, config: dict[str, Any]) -> None:
     _, meant = make_llama(llama, GPTQ, **config)
@@ -116,9 +117,48 @@ def test_llama_decodes_with_a_quantised_model(llama: Launcher, ranks: int, confi
     assert relative_error(load_file(llama.folder / "logits")["logits"], meant.logits(PROMPT)) < 1e-5
 
 
+def test_llama_decodes_with_quantised_experts(llama: Launcher) -> None:
+    stored, meant = make_llama(llama, GPTQ, **QWEN3_MOE)
+    for name in [name for name in meant.weights if ".experts." in name]:
+        experts, fused = name.rsplit(".", 1)
+        modules = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+        del stored.weights[name]
+        for expert, weights in enumerate(meant.weights[name]):
+            for module, weight in zip(modules, np.split(weights, len(modules)), strict=True):
+                tensors, weight[:] = quantize(GPTQ, f"{experts}.{expert}.{module}", weight)
+                stored.weights |= tensors
+    stored.save(llama.folder / "model")
+    output(llama, "decode model prompt --dtype f32 --tokens 1 --logits logits", 2)
+    assert relative_error(load_file(llama.folder / "logits")["logits"], meant.logits(PROMPT)) < 1e-5
+
+
+@pytest.mark.parametrize(("ranks", "config"), [(3, {}), (1, PHI3), (2, QWEN3_MOE)])
+def test_llama_quantises_on_loading(llama: Launcher, ranks: int, config: dict[str, Any]) -> None:
+    """Each stored weight is 3% off a value that MXFP4 holds exactly."""
+    stored, meant = Llama.random(**config), Llama.random(**config)
+    generator = np.random.default_rng(4)
+    for name, weight in meant.weights.items():
+        if "_proj" in name:
+            weight[:] = generator.choice([-4, -2, -1, 1, 2, 4], weight.shape) / 16
+            stored.weights[name][:] = 1.03 * weight
+    stored.save(llama.folder / "model")
+    output(llama, "decode model prompt --dtype f32 --tokens 1 --logits logits --weights mxfp4", ranks)
+    assert relative_error(load_file(llama.folder / "logits")["logits"], meant.logits(PROMPT)) < 1e-5
+
+
+@pytest.mark.parametrize(("weights", "ranks", "config"), [("fp8-channel", 3, {}), ("fp8-block", 1, PHI3)])
+def test_llama_multiplies_in_fp8(llama: Launcher, weights: str, ranks: int, config: dict[str, Any]) -> None:
+    """Each of eight products in a row is about 4% off, so the logits are several times bf16's 1% off."""
+    model = make_model(llama, **config)
+    [added] = decode(llama, f"prompt --tokens 5 --logits logits --weights {weights}", ranks)
+    logits = load_file(llama.folder / "logits")["logits"]
+    assert 0.03 < relative_error(logits, model.logits(PROMPT + added[:-1])) < 0.15
+
+
 def test_llama_refuses_training_and_bad_scales(llama: Launcher) -> None:
     stored, _ = make_llama(llama, GPTQ)
     assert "training of quantised weights" in llama.refusal(command(llama, "train model text"))
+    assert "quantised already" in llama.refusal(command(llama, "decode model prompt --weights int4"))
     stored.weights["model.layers.1.mlp.up_proj.scales"][0, -1] = np.inf
     stored.save(llama.folder / "model")
     assert "up_proj.scales' holds inf" in llama.refusal(command(llama, "decode model prompt", 2))

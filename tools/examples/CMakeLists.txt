@@ -1,11 +1,20 @@
 # The .cu files hold the example's own kernels. Without CUDA they build as plain C++.
-set(kernels llama/adamw.cu llama/attention.cu llama/decode.cu llama/finite.cu)
+set(kernels llama/adamw.cu llama/attention/attention.cu llama/attention/plain.cu llama/decode.cu llama/finite.cu)
 add_executable(weft-llama
-  llama/config.cpp llama/flat_layout.cpp llama/ids.cpp llama/main.cpp llama/model.cpp llama/train.cpp ${kernels})
+  llama/block.cpp llama/config.cpp llama/flat_layout.cpp llama/ids.cpp llama/main.cpp llama/model.cpp llama/train.cpp
+  ${kernels})
 weft_set_build_options(weft-llama)
 target_link_libraries(weft-llama PRIVATE weft_tools_common)
 
 if(WEFT_WITH_CUDA)
+  target_sources(weft-llama PRIVATE llama/attention/flash.cu llama/attention/split.cu)
+  if(WEFT_HOPPER_KERNELS AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.6)
+    # Attention uses wgmma on sm_90a, which alone has it. The PTX for later GPUs stays that of sm_90.
+    get_target_property(architectures weft-llama CUDA_ARCHITECTURES)
+    list(TRANSFORM architectures REPLACE "^90-real$" "90a-real")
+    list(TRANSFORM architectures REPLACE "^90$" "90a-real;90-virtual")
+    set_target_properties(weft-llama PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  endif()
   target_compile_options(weft-llama PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
   target_link_libraries(weft-llama PRIVATE CUDA::cudart_static)
 else()

@@ -1,6 +1,6 @@
 #pragma once
 
-// The optimiser, on flat f32 buffers.
+// The optimiser, on flat f32 buffers whose sizes are multiples of 4.
 
 #include <cstdint>
 
@@ -22,6 +22,7 @@ struct AdamWState {
     weft::Tensor weights{};
     weft::Tensor first_moments{};
     weft::Tensor second_moments{};
+    weft::Tensor rounded_weights{};  ///< Optional: a bf16 copy, which each step writes in the same pass.
 };
 
 /// One f64: the sum of the squares, in a fixed order.

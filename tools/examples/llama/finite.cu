@@ -37,9 +37,8 @@ std::string find_non_finite(const weft::Group& group, std::span<const weft::Shar
     return *std::max_element(names.begin(), names.end());
 }
 
-void load_finite(const weft::Group& group, std::span<const weft::ShardedTensor> tensors,
-                 const weft::SafetensorsReader& file, weft::Stream& stream) {
-    weft::load_sharded(tensors, file, stream);
+void refuse_non_finite(const weft::Group& group, std::span<const weft::ShardedTensor> tensors,
+                       weft::Stream& stream) {
     if (const std::string name = find_non_finite(group, tensors, stream); !name.empty()) {
         throw weft::FileError("tensor '" + name +
                               "' is not finite: it holds NaN, infinity, or a value too large for " +

@@ -16,8 +16,9 @@ void flag_non_finite(const weft::TensorView& values, const weft::TensorView& fla
 std::string find_non_finite(const weft::Group& group, std::span<const weft::ShardedTensor> tensors,
                             weft::Stream& stream);
 
-/// Collective. As weft::load_sharded, but throws weft::FileError on all ranks for values that are not finite.
-void load_finite(const weft::Group& group, std::span<const weft::ShardedTensor> tensors,
-                 const weft::SafetensorsReader& file, weft::Stream& stream);
+/// Collective, and waits. For tensors that were just loaded: throws weft::FileError on all ranks if one is
+/// not finite.
+void refuse_non_finite(const weft::Group& group, std::span<const weft::ShardedTensor> tensors,
+                       weft::Stream& stream);
 
 }  // namespace llama

@@ -14,7 +14,15 @@ struct StoredParameter {
     std::string name;
     weft::Layer* layer;
     const weft::Parameter* parameter;
+    weft::Shard shard;  ///< Its place in the tensor of that name, which may hold other parameters too.
 };
+
+/// Adds a module's weight, and its bias if it has one. `own` starts their names in the layer.
+void list_module(std::vector<StoredParameter>& stored, const std::string& module, weft::Layer& layer,
+                 const std::string& own = "");
+/// Adds weights that are stored as one tensor, with their output features in the order of `own`.
+void list_fused(std::vector<StoredParameter>& stored, const std::string& name, weft::Layer& layer,
+                const std::vector<std::string>& own);
 
 /// The places of this rank's parameters in one flat buffer. Weights, gradients and the optimiser's moments
 /// each have such a buffer, so that one call updates, reduces or casts them all.

@@ -58,37 +58,25 @@ double whole_number(std::string_view word) {
     return is_number && value == std::floor(value) ? value : -1;
 }
 
-}  // namespace
-
-std::string read_text(const std::string& path) {
-    std::ifstream file(path);
-    std::string text;
-    std::getline(file, text, '\0');
-    if (!file.is_open() || file.bad()) {
-        throw weft::FileError(path + ": cannot read it: " + std::generic_category().message(errno));
+/// What each pair of square brackets holds, if `text` is such lists and nothing else. Otherwise none.
+std::vector<std::string_view> bracketed_lists(std::string_view text) {
+    std::vector<std::string_view> lists;
+    while (!(text = trimmed(text, ",; \t\r\n\v\f")).empty()) {
+        const std::size_t end = text.find_first_of("[]", 1);
+        if (text.front() != '[' || end == std::string_view::npos || text[end] != ']') {
+            return {};
+        }
+        lists.push_back(text.substr(1, end - 1));
+        text.remove_prefix(end + 1);
     }
-    if (!file.eof()) {
-        throw weft::FileError(path +
-                              ": it holds zero bytes, so it is binary or UTF-16: save the ids as UTF-8 text");
-    }
-    return text;
+    return lists;
 }
 
-std::vector<std::int64_t> parse_ids(const std::string& text, const std::string& path,
-                                    std::int64_t vocabulary_size) {
-    const auto refusal = [&](const std::string& cause) { return weft::FileError(path + ": " + cause); };
-    std::string spaced = text;
-    for (const std::string_view blank : {byte_order_mark, no_break_space}) {
-        for (std::size_t at = spaced.find(blank); at != std::string::npos; at = spaced.find(blank, at)) {
-            spaced.replace(at, blank.size(), blank.size(), ' ');
-        }
-    }
-    const std::string_view list = without_brackets(spaced);
-    if (list.find(']') < list.rfind('[') && list.rfind('[') != std::string_view::npos) {
-        throw refusal("it holds several lists, but one sequence of ids is needed");
-    }
+/// `place` starts each message.
+Ids parse_list(std::string_view list, const std::string& place, std::int64_t vocabulary_size) {
+    const auto refusal = [&](const std::string& cause) { return weft::FileError(place + ": " + cause); };
     const std::vector<std::string_view> groups = split(list, white_space);
-    std::vector<std::int64_t> ids;
+    Ids ids;
     for (const std::string_view group : groups) {
         if (groups.size() > 1 && may_have_thousands(group)) {
             throw refusal(
@@ -108,6 +96,50 @@ std::vector<std::int64_t> parse_ids(const std::string& text, const std::string& 
         throw refusal("it holds no ids");
     }
     return ids;
+}
+
+}  // namespace
+
+std::string read_text(const std::string& path) {
+    std::ifstream file(path);
+    std::string text;
+    std::getline(file, text, '\0');
+    if (!file.is_open() || file.bad()) {
+        throw weft::FileError(path + ": cannot read it: " + std::generic_category().message(errno));
+    }
+    if (!file.eof()) {
+        throw weft::FileError(path +
+                              ": it holds zero bytes, so it is binary or UTF-16: save the ids as UTF-8 text");
+    }
+    return text;
+}
+
+std::vector<Ids> parse_ids(const std::string& text, const std::string& path, std::int64_t vocabulary_size) {
+    std::string spaced = text;
+    for (const std::string_view blank : {byte_order_mark, no_break_space}) {
+        for (std::size_t at = spaced.find(blank); at != std::string::npos; at = spaced.find(blank, at)) {
+            spaced.replace(at, blank.size(), blank.size(), ' ');
+        }
+    }
+    const std::string_view inner = without_brackets(spaced);
+    if (inner.find(']') > inner.rfind('[') || inner.rfind('[') == std::string_view::npos) {
+        return {parse_list(inner, path, vocabulary_size)};
+    }
+    // The first list has lost its opening bracket with the outer ones, and the last its closing one.
+    const std::string batch = "[" + std::string(inner) + "]";
+    std::vector<Ids> lists;
+    for (const std::string_view list : bracketed_lists(batch)) {
+        lists.push_back(
+            parse_list(list, fmt::format("{}, list {}", path, lists.size() + 1), vocabulary_size));
+    }
+    if (lists.empty()) {
+        throw weft::FileError(path + ": it holds several lists, but not as in [[5, 17], [6]]");
+    }
+    return lists;
+}
+
+std::int64_t longest_of(const std::vector<Ids>& lists) {
+    return std::ssize(*std::ranges::max_element(lists, {}, &Ids::size));
 }
 
 }  // namespace llama

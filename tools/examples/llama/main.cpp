@@ -1,8 +1,10 @@
 // weft-llama: a Llama-family model on Weft. docs/llama.md describes it. Only this file uses the tools' own
 // helpers, for the command line, the checks of its output and the exit status.
 
+#include <algorithm>
 #include <cstdio>
 #include <limits>
+#include <set>
 
 #include <fmt/ranges.h>
 
@@ -25,9 +27,14 @@ struct Request {
     std::string model{};
     std::string ids_file{};
     weft::DType dtype = weft::DType::bf16;
+    std::string weights = "same";
+    bool stops_at_end = false;
     DecodeOptions decoding{};
     TrainOptions training{};
 };
+
+const std::set<std::string> sampling_flags{"--temperature", "--top-k", "--top-p", "--seed"};
+const std::set<std::string> other_decoding_flags{"--tokens", "--logits", "--stop-at-end", "--weights"};
 
 void declare(Flags& flags, Request& request) {
     TrainOptions& training = request.training;
@@ -35,12 +42,19 @@ void declare(Flags& flags, Request& request) {
                  "What to do");
     flags.text("model", request.model, "FOLDER", "A Hugging Face model folder");
     flags.text("ids", request.ids_file, "FILE",
-               "Token ids between spaces or commas: the prompt, or the text to train on");
+               "Token ids between spaces or commas: the prompts, or the text to train on");
     flags.choice("--dtype", request.dtype, weft::tools::named({weft::DType::bf16, weft::DType::f32}),
                  "The type to compute in (default: bf16)");
     flags.integer("--tokens", request.decoding.tokens, "decode: how many to add (default: 32)", 1);
     flags.text("--logits", request.decoding.logits_file, "FILE",
                "decode: also write the logits, as safetensors");
+    flags.toggle("--stop-at-end", request.stops_at_end, "decode: stop at the model's end token");
+    flags.positive("--temperature", request.decoding.temperature, "decode: sample (default: greedy, or 1)");
+    flags.integer("--top-k", request.decoding.top_k, "decode: sample from this many likeliest ids (0: all)");
+    flags.positive("--top-p", request.decoding.top_p, "decode: sample from this much probability");
+    flags.integer("--seed", request.decoding.seed, "decode: sample with this seed (default: 0)");
+    flags.text("--weights", request.weights, "FORMAT",
+               "decode: quantise on loading, to fp8-tensor, fp8-channel, fp8-block, int4 or mxfp4");
     flags.integer("--data-parallel", training.data_parallel, "train: copies of the model (default: 1)", 1);
     flags.integer("--steps", training.last_step, "train: the step to stop after (default: 20)");
     flags.integer("--batch", training.batch, "train: sequences in a step (default: 8)", 1);
@@ -54,10 +68,11 @@ void declare(Flags& flags, Request& request) {
     flags.text("--save", training.save_file, "FILE", "train: write the weights and the optimiser's state");
 }
 
-void validate(const Flags& flags, const Request& request) {
+void validate(const Flags& flags, Request& request) {
     for (const std::string& flag : flags.given()) {
         const bool is_shared = !flag.starts_with("--") || flag == "--dtype" || flag == "--device";
-        const bool is_for_decoding = flag == "--tokens" || flag == "--logits";
+        const bool is_for_decoding = sampling_flags.contains(flag) || other_decoding_flags.contains(flag);
+        request.decoding.samples = request.decoding.samples || sampling_flags.contains(flag);
         if (!is_shared && is_for_decoding == request.trains) {
             throw weft::InvalidArgument(
                 fmt::format("{} does not apply to {}", flag, request.trains ? "train" : "decode"));
@@ -67,6 +82,12 @@ void validate(const Flags& flags, const Request& request) {
             (flag == "--resume" && request.training.resume_file.empty())) {
             throw weft::InvalidArgument(flag + " needs the name of a file, but is empty");
         }
+    }
+    if (request.decoding.top_p > 1) {
+        throw weft::InvalidArgument("--top-p is a probability, and so at most 1");
+    }
+    if (request.decoding.temperature > std::numeric_limits<float>::max()) {
+        throw weft::InvalidArgument("--temperature is outside the range of f32");
     }
     constexpr std::int64_t most = std::numeric_limits<std::int32_t>::max();
     const TrainOptions& training = request.training;
@@ -99,8 +120,7 @@ void guard_output(const Request& request, const weft::Checkpoint& checkpoint) {
 }
 
 /// Rank 0 alone reads the file, which may therefore be a pipe.
-std::vector<std::int64_t> read_ids(const weft::tools::Job& job, const std::string& path,
-                                   const Config& config) {
+std::vector<Ids> read_ids(const weft::tools::Job& job, const std::string& path, const Config& config) {
     const std::string text = job.is_root() ? read_text(path) : "";
     job.rendezvous();
     return parse_ids(weft::all_gather_bytes(job.world(), text).front(), path, config.vocabulary_size);
@@ -115,6 +135,55 @@ void print_line(const weft::tools::Job& job, const std::string& line) {
     job.rendezvous();
 }
 
+void print_speed(const weft::tools::Job& job, std::int64_t tokens_in_a_step, std::optional<double> seconds) {
+    if (job.is_root() && seconds) {
+        fmt::print(stderr, "Speed: {:.1f} tokens a second, {:.3f} ms a step\n",
+                   static_cast<double>(tokens_in_a_step) / *seconds, *seconds * 1e3);
+    }
+}
+
+void run_training(const weft::tools::Job& job, const Request& request, const Config& config,
+                  const std::vector<Ids>& lists) {
+    if (lists.size() > 1) {
+        throw weft::FileError(request.ids_file +
+                              ": it holds several lists, but one sequence of ids is needed");
+    }
+    const TrainOptions& options = request.training;
+    check_length(config, options.sequence);
+    const auto report = [&](const StepResult& result) {
+        print_line(job, fmt::format("step {} loss {:.6f} gradient-norm {:.6f}", result.step, result.loss,
+                                    result.gradient_norm));
+    };
+    print_speed(job, options.batch * options.sequence,
+                train(job.world(), config, request.dtype, lists.front(), options, report));
+}
+
+void run_decoding(const weft::tools::Job& job, const Request& request, Config config,
+                  const std::vector<Ids>& prompts) {
+    DecodeOptions options = request.decoding;
+    check_length(config, longest_of(prompts) + options.tokens - 1);
+    if (request.stops_at_end) {
+        options.end_ids = end_ids(config);
+    }
+    if (request.weights != "same") {
+        config.format_to_load = weft::weight_format(request.weights);
+        if (config.is_quantized) {
+            throw weft::InvalidArgument("--weights does not apply to a model that is quantised already");
+        }
+    }
+    std::vector<std::string> ignored = ignored_generation_settings(config);
+    if (options.samples) {
+        std::erase(ignored, "do_sample");
+    }
+    if (job.is_root() && !ignored.empty()) {
+        fmt::print(stderr, "Note: decode {}does not use the model's generation settings: {}\n",
+                   options.samples ? "" : "is greedy, and ", fmt::join(ignored, ", "));
+    }
+    const auto report = [&](const Ids& added) { print_line(job, fmt::to_string(fmt::join(added, " "))); };
+    print_speed(job, std::ssize(prompts),
+                decode(job.world(), config, request.dtype, prompts, options, report));
+}
+
 int run(const weft::tools::Job& job, const Request& request) {
     if (job.world().size() % request.training.data_parallel != 0) {
         throw weft::InvalidArgument(fmt::format("--data-parallel is {}, but must divide the {} ranks",
@@ -124,25 +193,12 @@ int run(const weft::tools::Job& job, const Request& request) {
     if (job.is_root()) {
         guard_output(request, config.checkpoint);
     }
-    const std::vector<std::int64_t> ids = read_ids(job, request.ids_file, config);
-    check_length(config,
-                 request.trains ? request.training.sequence : std::ssize(ids) + request.decoding.tokens - 1);
-
+    const std::vector<Ids> lists = read_ids(job, request.ids_file, config);
     if (request.trains) {
-        train(job.world(), config, request.dtype, ids, request.training, [&](const StepResult& result) {
-            print_line(job, fmt::format("step {} loss {:.6f} gradient-norm {:.6f}", result.step, result.loss,
-                                        result.gradient_norm));
-        });
-        return weft::tools::exit_success;
+        run_training(job, request, config, lists);
+    } else {
+        run_decoding(job, request, config, lists);
     }
-    if (const auto ignored = ignored_generation_settings(config); job.is_root() && !ignored.empty()) {
-        fmt::print(stderr, "Note: decode is greedy, and does not use the model's generation settings: {}\n",
-                   fmt::join(ignored, ", "));
-    }
-    decode(job.world(), config, request.dtype, ids, request.decoding,
-           [&](const std::vector<std::int64_t>& added) {
-               print_line(job, fmt::to_string(fmt::join(added, " ")));
-           });
     return weft::tools::exit_success;
 }
 
@@ -154,7 +210,7 @@ int main(int argc, char** argv) {
     return weft::tools::run_tool(
         argc, argv,
         {.name = "weft-llama",
-         .description = "Decodes greedily with a Llama-family model, or trains it",
+         .description = "Decodes with a Llama-family model, or trains it",
          .declare = [&](weft::tools::Flags& flags) { llama::declare(flags, request); },
          .validate = [&](const weft::tools::Flags& flags) { llama::validate(flags, request); },
          .run = [&](const weft::tools::Job& job) { return llama::run(job, request); }});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <chrono>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -30,29 +31,22 @@ public:
           tensor_group_(world.split(world.rank() / (world.size() / options.data_parallel))),
           data_group_(world.split(tensor_group_.rank())),
           stream_(world.device().make_stream()),
-          model_(tensor_group_, config, dtype, stream_),
-          state_{make_buffer(DType::f32), make_buffer(DType::f32), make_buffer(DType::f32)},
-          gradients_(make_buffer(DType::f32)),
-          rounded_weights_(dtype == DType::f32 ? Tensor() : make_buffer(dtype)) {
-        model_.bind(working_weights(), gradients_);
-    }
+          model_(tensor_group_, config, dtype, options.sequence, stream_),
+          state_{make_buffer(DType::f32), make_buffer(DType::f32), make_buffer(DType::f32),
+                 dtype == DType::f32 ? Tensor() : make_buffer(dtype)},
+          gradients_(make_buffer(DType::f32)) {}
 
     /// Loads the weights, or all the state of an earlier run. Returns the number of steps that are done.
     std::int64_t load(const Config& config) {
+        std::int64_t step = 0;
         if (options_.resume_file.empty()) {
-            model_.load(world_, config.checkpoint, state_.weights, stream_);
-            return 0;
+            model_.load(world_, config, state_.weights, stream_);
+        } else {
+            step = resume();
         }
-        const weft::SafetensorsReader file(options_.resume_file);
-        const std::string text = file.metadata().contains("step") ? file.metadata().at("step") : "";
-        std::int64_t step = -1;
-        const char* end = text.data() + text.size();
-        if (std::from_chars(text.data(), end, step).ptr != end || step < 0) {
-            throw weft::FileError(options_.resume_file + ": it names no 'step', so --save did not write it");
-        }
-        const std::vector<weft::ShardedTensor> tensors = saved_tensors();
-        refuse_left_overs(file, tensors);
-        load_finite(world_, tensors, file, stream_);
+        const TensorView& working = state_.rounded_weights ? state_.rounded_weights : state_.weights;
+        weft::copy(state_.weights, working, stream_);
+        model_.bind(working, gradients_);
         return step;
     }
 
@@ -79,7 +73,6 @@ public:
         const Tensor window = upload(text, {first, first + tokens + 1});
         const Tensor losses({tokens}, DType::f32, stream_);
 
-        weft::copy(state_.weights, working_weights(), stream_);
         accumulate_gradients(window.rows({0, tokens}), window.rows({1, tokens + 1}), losses);
         data_group_.all_reduce(gradients_, gradients_, stream_);
         const Tensor squared_norm = sum_of_squares(gradients_.rows(model_.layout().originals()), stream_);
@@ -97,6 +90,21 @@ private:
         return std::accumulate(values.begin(), values.end(), 0.0);
     }
 
+    std::int64_t resume() {
+        const weft::SafetensorsReader file(options_.resume_file);
+        const std::string text = file.metadata().contains("step") ? file.metadata().at("step") : "";
+        std::int64_t step = -1;
+        const char* end = text.data() + text.size();
+        if (std::from_chars(text.data(), end, step).ptr != end || step < 0) {
+            throw weft::FileError(options_.resume_file + ": it names no 'step', so --save did not write it");
+        }
+        const std::vector<weft::ShardedTensor> tensors = saved_tensors();
+        refuse_left_overs(file, tensors);
+        weft::load_sharded(tensors, file, stream_);
+        refuse_non_finite(world_, tensors, stream_);
+        return step;
+    }
+
     void refuse_left_overs(const weft::SafetensorsReader& file,
                            const std::vector<weft::ShardedTensor>& wanted) const {
         const std::vector<std::string> names = file.names();
@@ -111,7 +119,6 @@ private:
     }
 
     Tensor make_buffer(DType dtype) { return model_.layout().make_buffer(dtype, stream_); }
-    TensorView working_weights() const { return rounded_weights_ ? rounded_weights_ : state_.weights; }
     double share_of_a_token() const { return 1 / static_cast<double>(options_.batch * options_.sequence); }
 
     std::vector<weft::ShardedTensor> saved_tensors() const {
@@ -137,15 +144,14 @@ private:
     void accumulate_gradients(const TensorView& ids, const TensorView& targets, const TensorView& losses) {
         const Tensor d_loss({1}, DType::f32, stream_);
         weft::fill(d_loss, share_of_a_token(), stream_);
-        weft::fill(gradients_, 0, stream_);
+        if (ids.size(0) == 0) {  // Otherwise the first micro-batch overwrites the last step's.
+            weft::fill(gradients_, 0, stream_);
+        }
         const std::int64_t at_once = std::min(options_.micro_batch, options_.batch) * options_.sequence;
         for (std::int64_t begin = 0; begin < ids.size(0); begin += at_once) {
             const weft::Range part{begin, std::min(begin + at_once, ids.size(0))};
-            Trace trace = model_.forward(ids.rows(part), options_.sequence, stream_);
-            weft::Saved loss = weft::cross_entropy_forward(tensor_group_, model_.vocabulary(), trace.logits,
-                                                           targets.rows(part), losses.rows(part), stream_);
-            weft::cross_entropy_backward(std::move(loss), d_loss, trace.logits, stream_);
-            model_.backward(trace, trace.logits, stream_);
+            Trace trace = model_.forward({.ids = ids.rows(part), .length = options_.sequence}, stream_);
+            model_.backward(trace, targets.rows(part), d_loss, losses.rows(part), begin > 0, stream_);
         }
     }
 
@@ -157,7 +163,6 @@ private:
     Model model_;
     AdamWState state_;
     Tensor gradients_;
-    Tensor rounded_weights_;  // Absent if the layers compute in f32.
 };
 
 /// A run that began with tied tables goes on so, even if the folder also stores a head that differs.
@@ -171,16 +176,20 @@ Config config_to_train(Config config, const TrainOptions& options) {
 
 }  // namespace
 
-void train(const weft::Group& world, const Config& config, DType dtype, const std::vector<std::int64_t>& text,
-           const TrainOptions& options, const std::function<void(const StepResult&)>& report) {
+std::optional<double> train(const weft::Group& world, const Config& config, DType dtype,
+                            const std::vector<std::int64_t>& text, const TrainOptions& options,
+                            const std::function<void(const StepResult&)>& report) {
     Trainer trainer(world, config_to_train(config, options), dtype, options);
     std::int64_t step = trainer.load(config);
     if (step > options.last_step) {
         throw weft::InvalidArgument(options.resume_file + " is at step " + std::to_string(step) +
                                     ", past the last one, " + std::to_string(options.last_step));
     }
+    std::vector<std::chrono::duration<double>> times;
     while (step < options.last_step) {
+        const auto start = std::chrono::steady_clock::now();
         const StepResult result = trainer.run_step(++step, text);
+        times.emplace_back(std::chrono::steady_clock::now() - start);
         report(result);
         if (!std::isfinite(result.loss) || !std::isfinite(result.gradient_norm)) {
             throw weft::Error("the loss or the gradient of step " + std::to_string(step) + " is not finite");
@@ -190,6 +199,11 @@ void train(const weft::Group& world, const Config& config, DType dtype, const st
     if (!options.save_file.empty()) {
         trainer.save(step);
     }
+    if (times.size() < 2) {
+        return std::nullopt;
+    }
+    std::sort(times.begin() + 1, times.end());
+    return times[(times.size() + 1) / 2].count();
 }
 
 }  // namespace llama

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,8 +31,9 @@ struct StepResult {
 };
 
 /// Trains on consecutive sequences of `text`, which wraps around. `report` is called on all ranks.
-void train(const weft::Group& world, const Config& config, weft::DType dtype,
-           const std::vector<std::int64_t>& text, const TrainOptions& options,
-           const std::function<void(const StepResult&)>& report);
+/// Returns the median seconds of a step, unless there was none but the first, which is the warm-up.
+std::optional<double> train(const weft::Group& world, const Config& config, weft::DType dtype,
+                            const std::vector<std::int64_t>& text, const TrainOptions& options,
+                            const std::function<void(const StepResult&)>& report);
 
 }  // namespace llama

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <weft/linear.hpp>
+#include <weft/mlp.hpp>
+#include <weft/moe.hpp>
+#include <weft/norm.hpp>
+#include <weft/quantized_input.hpp>
+
+#include "attention/attention.hpp"
+#include "config.hpp"
+#include "flat_layout.hpp"
+
+namespace llama {
+
+/// The tokens of one forward. Without a cache it saves for backward, under sequence parallelism.
+struct Batch {
+    weft::TensorView ids{};  ///< Sequences of `length`, one after another.
+    std::int64_t length = 0;
+    /// [layers, keys and values, sequences, capacity, KV heads, head size]. The tokens are added to it.
+    weft::TensorView cache{};
+    /// If given, each sequence is one token that continues the cache, as for attend_next().
+    weft::TensorView positions{};
+};
+
+/// The residual stream, and its norm: what the next layer reads. Both are [own tokens, width].
+struct Hidden {
+    static Hidden like(const weft::TensorView& other, weft::Stream& stream);
+
+    /// Has a reduction fill `normed`, and also `fp8` if its reader is given and multiplies in FP8.
+    template <class Reader>
+    weft::FusedNorm normed_for(const Reader* reader, weft::Norm& norm, weft::Stream& stream) {
+        if (reader == nullptr) {
+            return norm.into(normed);
+        }
+        fp8 = std::make_unique<weft::QuantizedInput>(*reader, normed, stream);
+        return norm.into(normed, *fp8);
+    }
+
+    weft::Tensor sum{};
+    weft::Tensor normed{};
+    std::unique_ptr<weft::QuantizedInput> fp8{};
+};
+
+/// Queries, keys and values, or their gradients.
+struct Projections {
+    weft::Tensor memory{};
+    std::vector<weft::TensorView> matrices{};  ///< Each [tokens, features].
+};
+
+struct BlockTrace {
+    weft::Saved qkv{};
+    std::vector<weft::Saved> head_norms{};
+    weft::Saved output{};
+    weft::Saved mlp{};
+    Projections projected{};
+    std::vector<weft::Tensor> normed_heads{};
+    Qkv attended{};  ///< Views of those two.
+    weft::Tensor attention{};
+    weft::Tensor context{};
+    Hidden after_attention{};
+    Hidden after_mlp{};
+};
+
+/// Shards of whole multiples of 8 features keep rows aligned, where the size allows it.
+std::int64_t unit_of(std::int64_t features);
+
+/// A norm whose weight is yet to be bound.
+weft::Norm make_norm(const weft::Group& group, const Config& config, std::int64_t features,
+                     weft::DType dtype);
+
+/// One layer of the transformer. Each norm runs inside the reduction before it, so a block starts with a
+/// normed input, and ends with the first norm of the next.
+class Block {
+public:
+    Block(const weft::Group& group, const Config& config, int index, weft::DType dtype,
+          const weft::TensorView& turns);
+
+    const weft::ColumnParallelLinear& qkv() const { return qkv_; }
+    std::int64_t key_heads() const { return qkv_.features(1).size() / head_size_; }
+    std::int64_t head_size() const { return head_size_; }
+
+    /// Adds those that the block does not own. It must not move after that.
+    void list_parameters(const Config& config, std::vector<StoredParameter>& stored);
+    /// Loads what the checkpoint may not hold as plain tensors of those names: quantised weights, and
+    /// experts.
+    void load_others(const Config& config, weft::Stream& stream) const;
+
+    /// `next` is the block that reads the result, or null.
+    BlockTrace forward(const Batch& batch, const Hidden& input, const Block* next, weft::Stream& stream,
+                       weft::ForwardOptions options);
+    /// Turns `d` from the gradient of the output into that of the input. The last block's sum has none.
+    void backward(BlockTrace& trace, const Hidden& d, bool is_last, bool accumulate, weft::Stream& stream);
+
+private:
+    Projections make_projections(std::int64_t tokens, weft::Stream& stream) const;
+    weft::TensorView in_heads(const weft::TensorView& matrix, std::int64_t length) const;
+    weft::TensorView head_rows(const weft::TensorView& matrix) const;
+    void attend_to(const Batch& batch, BlockTrace& trace, weft::Stream& stream);
+
+    int index_;
+    std::int64_t head_size_;
+    AttentionOptions attention_;
+    weft::ColumnParallelLinear qkv_;
+    std::vector<weft::Norm> head_norms_;  // Of the queries and of the keys, or none.
+    weft::RowParallelLinear output_;
+    weft::Norm mlp_norm_;
+    std::variant<weft::ParallelMlp, weft::ParallelMoe> mlp_;
+    weft::Norm next_norm_;
+};
+
+}  // namespace llama
