@@ -13,10 +13,11 @@ Stages (all by default):
   check      weft-bench check on all GPUs, or on 2 ranks that share one
   sm80       weft-tests and the MLP benchmark as GPUs other than Hopper run them, in a build folder of their own
   tools      the quick end-to-end tests of the tools
-  llama      the example against transformers, on a generated model; needs transformers
+  llama      the example against transformers, on a random model of each family; needs transformers
   sanitizer  weft-tests at 1 and 2 ranks under compute-sanitizer's memcheck
   bench      the benchmarks of one rank, and of 4 under MPS
-  pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch"
+  pytorch    PyTorch eager and torch.compile on the MLP presets, and eager on clustering; needs torch
+  model      the example's speed in the shape of Llama 3.2 1B, beside transformers'; needs transformers"
 
 should_build=true
 world_sizes=(1 2 3 4 8)
@@ -27,13 +28,13 @@ while (($# > 0)); do
         --no-build) should_build=false ;;
         --ranks) read -ra world_sizes <<<"${2:?$usage}" && shift ;;
         --results) results=${2:?$usage} && shift ;;
-        tests | turns | programs | machines | check | sm80 | tools | llama | sanitizer | bench | pytorch) stages+=("$1") ;;
+        tests | turns | programs | machines | check | sm80 | tools | llama | sanitizer | bench | pytorch | model) stages+=("$1") ;;
         -h | --help) echo "$usage" && exit 0 ;;
         *) die "unknown argument '$1'"$'\n'"$usage" ;;
     esac
     shift
 done
-((${#stages[@]} > 0)) || stages=(tests turns programs machines check sm80 tools llama sanitizer bench pytorch)
+((${#stages[@]} > 0)) || stages=(tests turns programs machines check sm80 tools llama sanitizer bench pytorch model)
 
 bin=$build_dir/bin
 failures=()
@@ -103,8 +104,9 @@ stage_tools() {
 }
 
 stage_llama() {
-    attempt "the Llama example" timeout 900 python3 tools/scripts/check_llama_against_transformers.py \
-        --build-dir "$build_dir" --device cuda
+    local check=(python3 tools/scripts/check_llama_against_transformers.py --build-dir "$build_dir" --device cuda)
+    attempt "the Llama example in f32" timeout 1800 "${check[@]}"
+    attempt "the Llama example in bf16" timeout 900 "${check[@]}" --dtype bf16 --ranks 1 3
 }
 
 # memcheck RANKS JOBS: deals the test files out to jobs that run side by side, since memcheck is slow on the host.
@@ -178,6 +180,11 @@ stage_pytorch() {
         --json "$results/pytorch.json"
     attempt "PyTorch clustering" timeout 300 python3 tools/scripts/time_pytorch_clustering.py \
         --bench "$bin/weft-bench" --json "$results/pytorch-clustering.json"
+}
+
+stage_model() {
+    attempt "a whole model's speed" timeout 900 python3 tools/scripts/time_llama.py --build-dir "$build_dir" \
+        --json "$results/llama.json"
 }
 
 if $should_build; then
