@@ -269,7 +269,7 @@ bool Sm90Kernels::run(const GroupedProduct& product, Stream& stream) {
     if (!has_packed_results(product)) {
         return false;
     }
-    const bool prefers_tiles = product.groups.most_rows > most_streamed_mean * product.groups.count;
+    const bool prefers_tiles = product.groups.mean_rows() > most_streamed_mean;
     const auto tile = [&] { return tile_groups(product, table_, limits_, counters_, stream); };
     return (prefers_tiles && tile()) || stream_groups(product, limits_, stream) || (!prefers_tiles && tile());
 }

@@ -17,6 +17,9 @@ struct Groups {
         return {first, first + 1, offsets.size(0) - 1, {0, rows}, rows};
     }
 
+    /// Of a group, to choose kernels by.
+    std::int64_t mean_rows() const { return ceil_div(usual_rows < 0 ? most_rows : usual_rows, count); }
+
     /// Within `bounds`, whatever the device's memory holds.
     WEFT_HOST_DEVICE Range rows_of(std::int64_t group) const {
         if (begins == nullptr) {
@@ -33,7 +36,8 @@ struct Groups {
     const std::int32_t* ends = nullptr;
     std::int64_t count = 0;
     Range bounds{};
-    std::int64_t most_rows = 0;  ///< In all groups together. It sizes the grid.
+    std::int64_t most_rows = 0;    ///< In all groups together. It sizes the grid.
+    std::int64_t usual_rows = -1;  ///< Under even loads, if that is known to be fewer.
 };
 
 /// A matrix for each group.

@@ -72,7 +72,7 @@ public:
                 bank.allocate_parts(stream);
             }
             if (dx || bank.sorts_rows()) {
-                bank.allocate_results(job.partial_type(), stream);
+                bank.allocate_results(dx ? job.partial_type() : dy.dtype(), stream);
             }
         });
         if (replays_ || learns_expansions_) {

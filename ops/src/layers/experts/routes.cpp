@@ -192,6 +192,7 @@ Groups Routes::groups_of(Range tokens, Stream& stream) const {
         groups.ends = bounds + groups.count;
         groups.most_rows = tokens.size() * rows_per_token_;
     }
+    groups.usual_rows = ceil_div(tokens.size() * rule_.top_k * groups.count, rule_.experts);
     return groups;
 }
 

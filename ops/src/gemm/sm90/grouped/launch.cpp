@@ -103,7 +103,7 @@ bool place_groups_along_k(const GroupedProduct& product, GroupedParams& params) 
     params.is_along_k = true;
     params.m = static_cast<int>(product.m);
     params.group_row_step = static_cast<int>(d.group_bytes / row_bytes);
-    params.heavy_rows = static_cast<int>(2 * product.groups.most_rows / product.groups.count);
+    params.heavy_rows = static_cast<int>(2 * product.groups.mean_rows());
     return true;
 }
 
@@ -175,8 +175,7 @@ bool stream_groups(const GroupedProduct& product, const GpuLimits& gpu, Stream& 
         return false;
     }
     // Room for twice the mean, so that most groups read their weights once.
-    const std::int64_t wanted =
-        std::min(2 * ceil_div(product.groups.most_rows, product.groups.count), product.groups.most_rows);
+    const std::int64_t wanted = std::min(2 * product.groups.mean_rows(), product.groups.most_rows);
     const int tallest = *loop == StreamingLoop::half ? tallest_short_tile : most_swapped_rows;
     const int rows = *std::ranges::lower_bound(streaming_heights, std::min<std::int64_t>(wanted, tallest));
     const std::int64_t row_tiles = most_row_tiles(product.groups, rows);

@@ -98,22 +98,21 @@ void launch_streaming(const StreamedProduct& product, const StreamingConfig& con
     const Device& device = stream.device();
     const CurrentGpu current(device);
     const std::int64_t row_tiles = most_row_tiles(product.groups, config.tile_rows);
-    StreamingParams params{
-        .input = make_map(input_stack(product), box_row_bytes, config.tile_rows, device),
-        .format = product.weights[0].format,
-        .loop = product.loop().value(),
-        .gathered = gathered_rows(product.input, product.k),
-        .input_scales = product.input.scales.first,
-        .groups = product.groups,
-        .n = product.axes.n,
-        .gated = product.axes.gated,
-        .tile_rows = config.tile_rows,
-        .streams_weights = product.groups.most_rows <= product.groups.count * config.tile_rows,
-        .splits = config.splits,
-        .accumulate = product.accumulate,
-        .activation = product.activation,
-        .forward = product.forward,
-        .outputs = product.outputs};
+    StreamingParams params{.input = make_map(input_stack(product), box_row_bytes, config.tile_rows, device),
+                           .format = product.weights[0].format,
+                           .loop = product.loop().value(),
+                           .gathered = gathered_rows(product.input, product.k),
+                           .input_scales = product.input.scales.first,
+                           .groups = product.groups,
+                           .n = product.axes.n,
+                           .gated = product.axes.gated,
+                           .tile_rows = config.tile_rows,
+                           .streams_weights = product.groups.mean_rows() <= config.tile_rows,
+                           .splits = config.splits,
+                           .accumulate = product.accumulate,
+                           .activation = product.activation,
+                           .forward = product.forward,
+                           .outputs = product.outputs};
     for (int index = 0; index < product.weight_count; ++index) {
         params.weights[index] = {
             make_map(weight_stack(product, index), weight_step_bytes(params.loop), box_size, device),
