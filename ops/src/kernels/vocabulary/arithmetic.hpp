@@ -16,14 +16,20 @@ constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 /// Some of one token's logits. Their exponentials add up to exp(largest) * exponentials.
 template <class Real>
 struct LogitSums {
-    /// Adds the first `count` of the logits.
-    template <std::size_t Size>
+    /// Adds the first `count` of the logits. Where `count` is a constant, nvcc fuses the rescaling into the
+    /// first addition. `RoundsRescaled` forbids that, for the bits that a variable `count` gives.
+    template <bool RoundsRescaled = false, std::size_t Size>
     WEFT_HOST_DEVICE void add(const std::array<float, Size>& logits, int count) {
         float new_largest = largest;
         for (int i = 0; i < static_cast<int>(Size); ++i) {
             new_largest = i < count ? std::fmax(new_largest, logits[i]) : new_largest;
         }
-        exponentials *= std::exp(largest - new_largest);
+        const float scale = std::exp(largest - new_largest);
+#ifdef __CUDA_ARCH__
+        exponentials = RoundsRescaled ? __fmul_rn(exponentials, scale) : exponentials * scale;
+#else
+        exponentials *= scale;
+#endif
         largest = new_largest;
         for (int i = 0; i < static_cast<int>(Size); ++i) {
             if (i < count) {
@@ -63,8 +69,11 @@ struct Softmax {
 /// The gradient of one token's loss, as a function of its logits on this rank.
 struct LogitGradient {
     WEFT_HOST_DEVICE float operator()(float logit, std::int64_t column) const {
-        const float wanted = column == target_column ? target_share : other_share;
-        return is_ignored ? 0 : d_loss * (std::exp(logit - largest) * inverse_sum - wanted);
+        return is_ignored ? 0 : with_share(logit, column == target_column ? target_share : other_share);
+    }
+
+    WEFT_HOST_DEVICE float with_share(float logit, float wanted) const {
+        return d_loss * (std::exp(logit - largest) * inverse_sum - wanted);
     }
 
     float d_loss;
@@ -107,10 +116,14 @@ struct LossRows {
     }
 
     WEFT_HOST_DEVICE LogitGradient gradient(std::int64_t token, float d_loss) const {
+        return gradient(token, d_loss, softmaxes[token]);
+    }
+
+    WEFT_HOST_DEVICE LogitGradient gradient(std::int64_t token, float d_loss, Softmax softmax) const {
         const float other_share = smoothing / static_cast<float>(targets.vocabulary_size);
         return {.d_loss = targets.is_bad(token) ? not_a_number : d_loss,
-                .largest = softmaxes[token].largest,
-                .inverse_sum = 1 / softmaxes[token].exponentials,
+                .largest = softmax.largest,
+                .inverse_sum = 1 / softmax.exponentials,
                 .target_share = 1 - smoothing + other_share,
                 .other_share = other_share,
                 .target_column = targets.place_of(token),

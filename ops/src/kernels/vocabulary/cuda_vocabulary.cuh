@@ -26,6 +26,11 @@ public:
     void best_keys(const TensorView& logits, std::int64_t first_id, bool negated, const TensorView& keys,
                    Stream& stream) const override;
     void ids_of_keys(const TensorView& keys, const TensorView& ids, Stream& stream) const override;
+
+    // whole_row_kernels.cu
+    void losses_and_gradients(const LossRows& rows, const TensorView& logits, const TensorView& d_losses,
+                              const TensorView& losses, const TensorView& d_logits,
+                              Stream& stream) const override;
 };
 
 }  // namespace weft::detail

@@ -42,6 +42,15 @@ public:
     /// `d_losses`, like `losses` above, is f32 [tokens, 1] with any stride. `d_logits` has elements.
     virtual void logit_gradients(const LossRows& rows, const TensorView& logits, const TensorView& d_losses,
                                  const TensorView& d_logits, Stream& stream) const = 0;
+    /// The three above, with the same bits, for a rank that has whole rows. The rows of `logits` and
+    /// `d_logits` are aligned, and padded to whole packets of 8. The padding may be overwritten.
+    virtual void losses_and_gradients(const LossRows& rows, const TensorView& logits,
+                                      const TensorView& d_losses, const TensorView& losses,
+                                      const TensorView& d_logits, Stream& stream) const {
+        summarize(rows, logits, stream);
+        finish_losses(rows, losses, stream);
+        logit_gradients(rows, logits, d_losses, d_logits, stream);
+    }
 
     /// keys (i64 [tokens]) = the largest ranking_key() of each row, whose first column is the id `first_id`.
     /// If `negated`, they are the keys of minus the logits.
