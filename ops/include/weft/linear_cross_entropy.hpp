@@ -18,8 +18,7 @@ struct LinearCrossEntropyOptions {
     bool accumulate = false;  ///< Adds to the parameters' gradients instead of overwriting them. Not to dx.
     /// The most memory that a rank spends on logits and their gradient. A chunk has at least one token.
     std::int64_t max_logit_bytes = std::int64_t{512} << 20;
-    /// Keeps a 16-bit head's logits in f32. Their gradient stays 16-bit, so a chunk has a third of the
-    /// tokens.
+    /// Keeps a 16-bit head's logits in f32. Their gradient stays 16-bit, so a chunk has half the tokens.
     bool f32_logits = false;
     bool sequence_parallel = true;                 ///< As in ForwardOptions.
     std::optional<Partition> token_partition{};    ///< As in ForwardOptions.

@@ -31,12 +31,16 @@ public:
 
     const TensorView& sum() const { return sum_; }
     void load(Stream& stream) const;
-    void store(Stream& stream) const;
+    /// Lets store() add the last term, a b, while it rounds the sum, if one kernel can do both. Returns
+    /// whether it will.
+    bool take_last_term(const TensorView& a, const TensorView& b, const GemmPolicy& policy, Stream& stream);
+    void store(Stream& stream);
 
 private:
     TensorView gradient_;
     Tensor storage_;
     TensorView sum_;
+    std::optional<PreparedGemm> last_term_;
 };
 
 class ChunkedLoss {
@@ -54,16 +58,24 @@ public:
     void finish(Stream& stream);
 
 private:
-    struct Chunk {
+    /// Tokens whose logits exist at once: a whole chunk, unless the logits are wider than their gradient.
+    struct Part {
         Range tokens;
-        PreparedGemm logits;
+        TensorView logits;
+        TensorView d_logits;
+        std::vector<PreparedGemm> gemms{};
+    };
+
+    /// Tokens whose logits' gradient exists at once.
+    struct Chunk {
+        std::vector<Part> parts{};
         std::optional<PreparedGemm> dx{};
         std::optional<ParameterGradients> parameters{};
     };
 
-    TensorView logits_of(Range tokens) const;
-    TensorView d_logits_of(Range tokens) const;
-    void run_loss(Range tokens, Stream& stream) const;
+    Chunk prepare_chunk(Range tokens, Stream& stream);
+    Part prepare_part(Range tokens, const TensorView& d_logits, Stream& stream) const;
+    void run_loss(const Part& part, Stream& stream) const;
 
     const Group& group_;
     LossTensors tensors_;
@@ -71,6 +83,7 @@ private:
     TokenIds targets_;
     DType logit_type_;
     std::int64_t chunk_tokens_;
+    std::int64_t part_tokens_;
     WorkingWeights weights_;
     RunningGradient weight_gradient_;
     RunningGradient bias_gradient_;

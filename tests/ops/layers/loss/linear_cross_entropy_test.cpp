@@ -99,6 +99,15 @@ TEST_CASE("The fused loss matches fp64 in chunks of any size", "[loss]") {
         {96, 50, 7, DType::bf16, DType::bf16, {.overlap = Overlap::ring}, {.column_major = true}},
         {53, 50, 16, DType::f16, DType::f16, {.sequence_parallel = false, .overlap = Overlap::peer}, {}},
         {53, 50, 16, DType::bf16, DType::bf16, {.f32_logits = true, .partial_sums = PartialSums::f32}, {}},
+        {203, 47, 5, DType::f16, DType::f16, {.f32_logits = true}, {}},
+        {203, 300, 128, DType::bf16, DType::bf16, {.policy = {.path = GemmPath::hopper}}, {}},
+        {200,
+         300,
+         128,
+         DType::f16,
+         DType::f16,
+         {.policy = {.path = GemmPath::hopper}},
+         {.column_major = true}},
         {53, 9, 4, DType::f32, DType::f32, {.token_partition = uneven_rows(9), .overlap = Overlap::off}, {}},
         {2, 3, 2, DType::f32, DType::f32, {.sequence_parallel = false}, {}},
         {5, 0, 2, DType::bf16, DType::bf16, {}, {}}};
@@ -120,7 +129,7 @@ TEST_CASE("The fused loss matches fp64 in chunks of any size", "[loss]") {
         const GuardedTensor d_weight(weight.shape(), at.stored, stream, at.layout);
         const GuardedTensor d_bias(bias.shape(), DType::f32, stream);
         at.options.max_logit_bytes =
-            budget_for(at.chunk, vocabulary, at.options.f32_logits ? 6 : size_of(at.dtype));
+            budget_for(at.chunk, vocabulary, at.options.f32_logits ? 4 : size_of(at.dtype));
         const auto run = [&] {
             linear_cross_entropy(world(), vocabulary, {weight, bias, d_weight, d_bias}, own.x, own.targets,
                                  own.d_losses, own.losses, own.dx, stream, at.options);
