@@ -147,6 +147,11 @@ stage_bench() {
                 --seconds 0.2 --device cuda --json "$results/$suite-$format.json"
         done
     done
+    for format in fp8-channel fp8-block int4 mxfp4; do
+        attempt "weft-bench mlp --weights $format, by tokens" timeout 600 "$bin/weft-bench" mlp --weights "$format" \
+            --width 8192 --hidden 3584 --activation swiglu --tokens 1,16,64,128,256,512,4096 --variants weft,floor \
+            --device cuda --json "$results/mlp-$format-tokens.json"
+    done
     for size in 4096:14336 8192:28672; do
         local invariant=(timeout 600 "$bin/weft-bench" mlp --invariant --forward-only --activation swiglu --device cuda
             --variants "weft,invariant" --tokens "8,32,128,256,512,1024,4096,16384" --width "${size%:*}" --seconds 0.3)
@@ -178,6 +183,10 @@ stage_bench() {
 stage_pytorch() {
     attempt PyTorch timeout 900 python3 tools/scripts/time_pytorch.py --bench "$bin/weft-bench" \
         --json "$results/pytorch.json"
+    for format in fp8-channel int4; do
+        attempt "PyTorch on $format weights" timeout 900 python3 tools/scripts/time_pytorch.py --bench "$bin/weft-bench" \
+            --preset llama-70b-tp8 --weights "$format" --tokens 1 16 64 128 256 512 4096 --json "$results/pytorch-$format.json"
+    done
     attempt "PyTorch clustering" timeout 300 python3 tools/scripts/time_pytorch_clustering.py \
         --bench "$bin/weft-bench" --json "$results/pytorch-clustering.json"
 }

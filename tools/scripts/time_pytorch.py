@@ -12,11 +12,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch.quantized_mlp import FORMATS
 from torch.nn import functional
 from torch_timing import DEFAULT_BENCH, DTYPE, Replay, Tensors, random, time_interleaved
 
@@ -162,6 +163,45 @@ def time_preset(
         expected = run_step(mlp if split else merged_mlp, wide, None if dy is None else dy.float())
         correct[variant] = replays[variant].matches(expected)
 
+    return time_replays(name, shape, replays, correct, peaks, seconds)
+
+
+def time_quantized(name: str, shape: Shape, weights: str, seconds: float) -> list[dict[str, Any]]:
+    """A compiled SwiGLU forward on quantised weights, over the floor in bf16."""
+    form = FORMATS[weights]
+    copy_count, steps = weight_rotation(shape)
+    x = random(shape.tokens, shape.width)
+    plain = [random_parameters(shape) for _ in range(copy_count)]
+    # They are smaller, so more of them are needed to stay out of L2.
+    copies = [
+        [part for weight in random_parameters(shape) for part in form.quantize(weight)] for _ in range(steps)
+    ]
+    torch.compiler.reset()
+    mlp = torch.compile(form.mlp, dynamic=False, fullgraph=True)
+    replays = {
+        "floor": Replay(make_floor(shape, x, None), plain, steps),
+        "compile": Replay(lambda parameters: run_step(mlp, [x, *parameters], None), copies, steps),
+    }
+    last = random_parameters(shape)
+    for part, value in zip(
+        copies[-1], (part for weight in last for part in form.quantize(weight)), strict=True
+    ):
+        part.copy_(value)
+    expected = swiglu_mlp(*(tensor.float() for tensor in (x, *last)))
+    return time_replays(
+        name, shape, replays, {"compile": replays["compile"].matches([expected], form.tolerance)}, {}, seconds
+    )
+
+
+def time_replays(
+    name: str,
+    shape: Shape,
+    replays: dict[str, Replay],
+    correct: dict[str, bool],
+    peaks: dict[str, int],
+    seconds: float,
+) -> list[dict[str, Any]]:
+    _, steps = weight_rotation(shape)
     times = dict(zip(replays, time_interleaved(list(replays.values()), seconds), strict=True))
     to_us = 1e3 / steps
     flops = (2 if shape.forward_only else 6) * shape.tokens * shape.weight_count
@@ -186,7 +226,8 @@ def time_preset(
 def print_row(row: dict[str, Any]) -> None:
     peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}"
     print(
-        f"{row['name']:<22}{row['variant']:<12}{row['median_us']:>10.1f}{row['tflops']:>9.1f}{peak:>10}"
+        f"{row['name']:<22}{row['shape']['tokens']:>7}  {row['variant']:<12}"
+        f"{row['median_us']:>10.1f}{row['tflops']:>9.1f}{peak:>10}"
         f"{row['ratios']['floor']:>8.3f}{'  FAILED its check' if row['correct'] is False else ''}",
         flush=True,
     )
@@ -198,6 +239,8 @@ def main() -> int:
         "--bench", type=Path, default=DEFAULT_BENCH, help="weft-bench, which lists the presets"
     )
     parser.add_argument("--preset", help="names separated by commas (default: all)")
+    parser.add_argument("--weights", choices=FORMATS, help="time the SwiGLU presets' forward on such weights")
+    parser.add_argument("--tokens", type=int, nargs="+", help="token counts in place of each preset's")
     parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each preset")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
@@ -209,6 +252,17 @@ def main() -> int:
     for name in names:
         if name not in presets:
             parser.error(f"--preset must be among {', '.join(presets)}, not '{name}'")
+    shapes = [
+        (name, replace(presets[name], tokens=tokens))
+        for name in names
+        for tokens in arguments.tokens or [presets[name].tokens]
+    ]
+    if any(shape.tokens < 1 for _, shape in shapes):
+        parser.error("--tokens must be positive")
+    if arguments.weights:
+        shapes = [(name, replace(shape, forward_only=True)) for name, shape in shapes if shape.gated]
+        if not shapes:
+            parser.error("--weights needs a SwiGLU preset")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
@@ -223,14 +277,21 @@ def main() -> int:
         "rows": rows,
     }
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}")
-    print(f"{'preset':<22}{'variant':<12}{'median us':>10}{'TFLOP/s':>9}{'peak MiB':>10}{'/floor':>8}")
+    print(
+        f"{'preset':<22}{'tokens':>7}  {'variant':<12}"
+        f"{'median us':>10}{'TFLOP/s':>9}{'peak MiB':>10}{'/floor':>8}"
+    )
     # Before any graph exists. Inference goes first, since autograd's thread gets a workspace of its own.
     peaks = {
-        name: {variant: peak_bytes(mlp, presets[name]) for variant, mlp in eager_mlps(presets[name]).items()}
-        for name in sorted(names, key=lambda name: not presets[name].forward_only)
+        shape: {variant: peak_bytes(mlp, shape) for variant, mlp in eager_mlps(shape).items()}
+        for _, shape in sorted(shapes, key=lambda case: not case[1].forward_only)
     }
-    for name in names:
-        for row in time_preset(name, presets[name], peaks[name], arguments.seconds, not arguments.no_compile):
+    for name, shape in shapes:
+        if arguments.weights:
+            timed = time_quantized(name, shape, arguments.weights, arguments.seconds)
+        else:
+            timed = time_preset(name, shape, peaks[shape], arguments.seconds, not arguments.no_compile)
+        for row in timed:
             print_row(row)
             rows.append(row)
         if arguments.json:

@@ -32,12 +32,12 @@ class Replay:
             for index in range(steps):
                 self.results = step(copies[index % len(copies)])
 
-    def matches(self, expected: Tensors) -> bool:
+    def matches(self, expected: Tensors, tolerance: float = TOLERANCE) -> bool:
         for result in self.results:
             result.fill_(math.nan)
         self.graph.replay()
         return all(
-            bool((result.float() - truth).norm() <= TOLERANCE * truth.norm())
+            bool((result.float() - truth).norm() <= tolerance * truth.norm())
             for result, truth in zip(self.results, expected, strict=True)
         )
 

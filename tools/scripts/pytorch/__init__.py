@@ -1,0 +1,1 @@
+"""Models that the timing scripts run in PyTorch."""
