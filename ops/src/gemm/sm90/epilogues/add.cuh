@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gemm/sm90/epilogues/handed_over.cuh"
-#include "gemm/sm90/epilogues/quad_sweep.cuh"
 
 namespace weft::detail::sm90 {
 
@@ -14,9 +13,7 @@ struct AddEpilogue : HandedOver<120, /*Rounded=*/false> {
         FoldedColumnSums<typename Kernel::Element> column_sums(params, shared.epilogue.column_sums);
         for_each_piece<Kernel>(
             params, shared, scheduler, [&](const Work& work) { column_sums.sum_strips(work.serial); },
-            [&](const Piece& piece, HandoverReader& sums) {
-                finish_piece(params, piece, shared.epilogue.handover, sums);
-            });
+            [&](const Piece& piece, HandoverReader& sums) { finish_piece(params, piece, sums); });
     }
 
 private:
@@ -24,12 +21,8 @@ private:
     using Batch = std::array<Packet, batch>;
 
     static __device__ __forceinline__ void finish_piece(const PersistentParams& params, const Piece& piece,
-                                                        const Handover& handover, HandoverReader& sums) {
+                                                        HandoverReader& sums) {
         const OutputTile& tile = params.outputs[piece.rows.tile][piece.columns.tile];
-        if (!tile.residual && tile.d.dtype == DType::f32) {
-            finish_without_loads(params.accumulate, tile.d, piece, handover, sums);
-            return;
-        }
         sums.wait();
         if (piece.is_first && tile.residual) {
             prefetch_panels(tile.residual, piece);
@@ -59,34 +52,6 @@ private:
                 }
                 store(packets, tile.d, sweep, step);
             }
-        }
-    }
-
-    /// For an f32 d. The math warps stand still until the second box of a Work has been read, so a box goes
-    /// into registers whole, and L2 does the adding. Each element gets one addition, so the result is the
-    /// same on every run. Prefetching d was measured to be slower.
-    static __device__ __forceinline__ void finish_without_loads(bool accumulate, const MatrixRef& d,
-                                                                const Piece& piece, const Handover& handover,
-                                                                HandoverReader& sums) {
-        const QuadSweep sweep(piece);
-#pragma unroll 1
-        for (int box = 0; box < boxes_per_panel; ++box) {
-            std::array<float4, QuadSweep::steps> quads;
-            sums.wait();
-#pragma unroll
-            for (int step = 0; step < QuadSweep::steps; ++step) {
-                quads[step] = sweep.read(handover, step);
-            }
-            sums.release();
-            QuadCursor cursor(d, sweep, box);
-            const int rows = sweep.rows_in(box);
-            visit_flag(accumulate, [&](auto adds) {
-#pragma unroll
-                for (int step = 0; step < QuadSweep::steps; ++step) {
-                    adds ? cursor.add(step, rows, quads[step]) : cursor.store(step, rows, quads[step]);
-                    cursor.advance();
-                }
-            });
         }
     }
 
