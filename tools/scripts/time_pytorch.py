@@ -32,6 +32,7 @@ class Shape:
     activation: str
     bias: bool
     forward_only: bool
+    weights: str
 
     @property
     def gated(self) -> bool:
@@ -166,9 +167,9 @@ def time_preset(
     return time_replays(name, shape, replays, correct, peaks, seconds)
 
 
-def time_quantized(name: str, shape: Shape, weights: str, seconds: float) -> list[dict[str, Any]]:
+def time_quantized(name: str, shape: Shape, seconds: float) -> list[dict[str, Any]]:
     """A compiled SwiGLU forward on quantised weights, over the floor in bf16."""
-    form = FORMATS[weights]
+    form = FORMATS[shape.weights]
     copy_count, steps = weight_rotation(shape)
     x = random(shape.tokens, shape.width)
     plain = [random_parameters(shape) for _ in range(copy_count)]
@@ -260,7 +261,11 @@ def main() -> int:
     if any(shape.tokens < 1 for _, shape in shapes):
         parser.error("--tokens must be positive")
     if arguments.weights:
-        shapes = [(name, replace(shape, forward_only=True)) for name, shape in shapes if shape.gated]
+        shapes = [
+            (name, replace(shape, forward_only=True, weights=arguments.weights))
+            for name, shape in shapes
+            if shape.gated
+        ]
         if not shapes:
             parser.error("--weights needs a SwiGLU preset")
     if not torch.cuda.is_available():
@@ -288,7 +293,7 @@ def main() -> int:
     }
     for name, shape in shapes:
         if arguments.weights:
-            timed = time_quantized(name, shape, arguments.weights, arguments.seconds)
+            timed = time_quantized(name, shape, arguments.seconds)
         else:
             timed = time_preset(name, shape, peaks[shape], arguments.seconds, not arguments.no_compile)
         for row in timed:
