@@ -13,9 +13,6 @@ namespace weft::detail {
 
 /// Each step reads the experts' weights again. So unless a strategy is asked for, the work follows the steps
 /// only where one rank's tokens give an average expert enough rows. The bits are the same either way.
-///
-/// Sending a token only where it is needed takes SMs, since a copy engine cannot pick rows. So it gives way
-/// to the copy engines where those would hide behind the work, again unless a strategy is asked for.
 class TokenSteps {
 public:
     /// Borrows the needs, which are optional.
@@ -25,7 +22,7 @@ public:
           overlap_(overlap),
           follows_(overlap != Overlap::automatic ||
                    tokens.total() * rule.top_k / rule.experts >= least_rows * tokens.group().size()),
-          needs_(needs && (overlap != Overlap::automatic || !follows_) ? &*needs : nullptr) {}
+          needs_(needs ? &*needs : nullptr) {}
 
     /// The same where other work hides the communication.
     TokenSteps hidden_if(bool is_hidden) const {
