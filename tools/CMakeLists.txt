@@ -10,3 +10,8 @@ target_link_libraries(weft_tools_common PUBLIC weft::weft fmt::fmt PRIVATE CLI11
 add_subdirectory(run)
 add_subdirectory(bench)
 add_subdirectory(examples)
+
+# These parse flags, queue work and print, so more optimisation would only cost build time.
+foreach(tool weft_tools_common weft-run weft-bench)
+  target_compile_options(${tool} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
