@@ -1,7 +1,10 @@
 # The .cu files hold the example's own kernels. Without CUDA they build as plain C++.
-set(kernels llama/adamw.cu llama/attention/attention.cu llama/attention/plain.cu llama/decode.cu llama/finite.cu)
+set(kernels
+  llama/decode.cu llama/attention/attention.cu llama/attention/plain.cu llama/kernels/adamw.cu llama/kernels/finite.cu)
 add_executable(weft-llama
-  llama/block.cpp llama/config.cpp llama/flat_layout.cpp llama/ids.cpp llama/main.cpp llama/model.cpp llama/train.cpp
+  llama/main.cpp llama/train.cpp
+  llama/model/block.cpp llama/model/flat_layout.cpp llama/model/loading.cpp llama/model/model.cpp
+  llama/files/config.cpp llama/files/ids.cpp llama/files/training_state.cpp
   ${kernels})
 weft_set_build_options(weft-llama)
 target_link_libraries(weft-llama PRIVATE weft_tools_common)

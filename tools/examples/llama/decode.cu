@@ -8,9 +8,9 @@
 #include <weft/sampling.hpp>
 
 #include "decode.hpp"
-#include "device.cuh"
-#include "finite.hpp"
-#include "model.hpp"
+#include "kernels/device.cuh"
+#include "kernels/finite.hpp"
+#include "model/model.hpp"
 
 namespace llama {
 namespace {
@@ -94,12 +94,12 @@ public:
             const weft::Range own{sequence, sequence + 1};
             const Tensor ids = upload(prompts_[sequence], stream_);
             const int64_t length = ids.size(0);
-            const Trace trace =
+            const Activations activations =
                 model_.forward({.ids = ids, .length = length, .cache = cache_.slice(2, own)}, stream_);
-            model_.logits(trace.result().rows({length - 1, length}), logits_.rows(own), stream_);
+            model_.logits(activations.result().rows({length - 1, length}), logits_.rows(own), stream_);
             if (record_ && length > 1) {
                 const Tensor earlier({length - 1, logits_.size(1)}, logits_.dtype(), stream_);
-                model_.logits(trace.result().rows({0, length - 1}), earlier, stream_);
+                model_.logits(activations.result().rows({0, length - 1}), earlier, stream_);
                 flag_non_finite(earlier, failed_, stream_);
                 weft::copy(earlier, recorded(sequence, length - 1), stream_);
             }
@@ -109,9 +109,9 @@ public:
 
     /// Queues the same work each time.
     void step() {
-        const Trace trace =
+        const Activations activations =
             model_.forward({.ids = chosen_, .length = 1, .cache = cache_, .positions = positions_}, stream_);
-        model_.logits(trace.result(), logits_, stream_);
+        model_.logits(activations.result(), logits_, stream_);
         choose();
     }
 

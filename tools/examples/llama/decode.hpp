@@ -8,8 +8,8 @@
 
 #include <weft/group.hpp>
 
-#include "config.hpp"
-#include "ids.hpp"
+#include "files/config.hpp"
+#include "files/ids.hpp"
 
 namespace llama {
 

@@ -14,7 +14,7 @@
 #include "common/output_file.hpp"
 #include "common/tool.hpp"
 #include "decode.hpp"
-#include "ids.hpp"
+#include "files/ids.hpp"
 #include "train.hpp"
 
 namespace llama {

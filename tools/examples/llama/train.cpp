@@ -1,19 +1,18 @@
 #include "train.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cmath>
 #include <numeric>
-#include <set>
 
 #include <weft/copy.hpp>
 #include <weft/error.hpp>
 #include <weft/fill.hpp>
 #include <weft/objects.hpp>
 
-#include "finite.hpp"
-#include "model.hpp"
+#include "files/training_state.hpp"
+#include "kernels/finite.hpp"
+#include "model/model.hpp"
 
 namespace llama {
 namespace {
@@ -42,7 +41,7 @@ public:
         if (options_.resume_file.empty()) {
             model_.load(world_, config, state_.weights, stream_);
         } else {
-            step = resume();
+            step = load_training_state(world_, saved_tensors(), options_.resume_file, stream_);
         }
         const TensorView& working = state_.rounded_weights ? state_.rounded_weights : state_.weights;
         weft::copy(state_.weights, working, stream_);
@@ -61,8 +60,7 @@ public:
     /// One copy of the model supplies the tensors, but all ranks learn how the save went.
     void save(std::int64_t step) {
         const auto tensors = data_group_.rank() == 0 ? saved_tensors() : std::vector<weft::ShardedTensor>();
-        weft::save_sharded(world_, tensors, options_.save_file, stream_,
-                           {.metadata = {{"format", "pt"}, {"step", std::to_string(step)}}});
+        save_training_state(world_, tensors, step, options_.save_file, stream_);
     }
 
     StepResult run_step(std::int64_t step, const std::vector<std::int64_t>& text) {
@@ -88,34 +86,6 @@ public:
 private:
     static double total_of(const std::vector<double>& values) {
         return std::accumulate(values.begin(), values.end(), 0.0);
-    }
-
-    std::int64_t resume() {
-        const weft::SafetensorsReader file(options_.resume_file);
-        const std::string text = file.metadata().contains("step") ? file.metadata().at("step") : "";
-        std::int64_t step = -1;
-        const char* end = text.data() + text.size();
-        if (std::from_chars(text.data(), end, step).ptr != end || step < 0) {
-            throw weft::FileError(options_.resume_file + ": it names no 'step', so --save did not write it");
-        }
-        const std::vector<weft::ShardedTensor> tensors = saved_tensors();
-        refuse_left_overs(file, tensors);
-        weft::load_sharded(tensors, file, stream_);
-        refuse_non_finite(world_, tensors, stream_);
-        return step;
-    }
-
-    void refuse_left_overs(const weft::SafetensorsReader& file,
-                           const std::vector<weft::ShardedTensor>& wanted) const {
-        const std::vector<std::string> names = file.names();
-        std::set<std::string> left(names.begin(), names.end());
-        for (const weft::ShardedTensor& tensor : wanted) {
-            left.erase(tensor.name);
-        }
-        if (!left.empty()) {
-            throw weft::FileError(options_.resume_file + ": tensor '" + *left.begin() +
-                                  "' has no place in this model, so it was saved from another");
-        }
     }
 
     Tensor make_buffer(DType dtype) { return model_.layout().make_buffer(dtype, stream_); }
@@ -150,8 +120,8 @@ private:
         const std::int64_t at_once = std::min(options_.micro_batch, options_.batch) * options_.sequence;
         for (std::int64_t begin = 0; begin < ids.size(0); begin += at_once) {
             const weft::Range part{begin, std::min(begin + at_once, ids.size(0))};
-            Trace trace = model_.forward({.ids = ids.rows(part), .length = options_.sequence}, stream_);
-            model_.backward(trace, targets.rows(part), d_loss, losses.rows(part), begin > 0, stream_);
+            Activations saved = model_.forward({.ids = ids.rows(part), .length = options_.sequence}, stream_);
+            model_.backward(saved, targets.rows(part), d_loss, losses.rows(part), begin > 0, stream_);
         }
     }
 

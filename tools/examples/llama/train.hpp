@@ -8,8 +8,8 @@
 
 #include <weft/group.hpp>
 
-#include "adamw.hpp"
-#include "config.hpp"
+#include "files/config.hpp"
+#include "kernels/adamw.hpp"
 
 namespace llama {
 

@@ -31,7 +31,8 @@ bool uses_tensor_cores(const weft::Device& device, DType dtype, int64_t head_siz
 }
 
 template <class T, int count>
-void rotate_packets(const TensorView& tensor, const int64_t* first, Turn* turns, float sign, Stream& stream) {
+void rotate_packets(const TensorView& tensor, const int64_t* first, Rotation* rotations, float sign,
+                    Stream& stream) {
     const HeadRows<T> rows(tensor);
     const int64_t length = tensor.size(1);
     const int64_t heads = tensor.size(2);
@@ -42,17 +43,18 @@ void rotate_packets(const TensorView& tensor, const int64_t* first, Turn* turns,
         const int64_t feature = item % packets * count;
         const int64_t position = token % length + (first != nullptr ? first[token / length] : 0);
         T* values = rows(token / length, token % length, item / packets % heads) + feature;
-        turn<count>(values, values, half, turns + position * half + feature, sign);
+        rotate_pairs<count>(values, values, half, rotations + position * half + feature, sign);
     });
 }
 
 /// In place. Each sequence starts at its position in `first`, or without that at 0.
-void rotate(const Qkv& qkv, const TensorView& first, const TensorView& turns, float sign, Stream& stream) {
+void rotate(const Qkv& qkv, const TensorView& first, const TensorView& rotations, float sign,
+            Stream& stream) {
     const auto kernel = qkv.keys.dtype() == DType::f32 ? rotate_packets<float, 1>
                         : qkv.keys.size(3) % 16 == 0   ? rotate_packets<Bf16, 8>
                                                        : rotate_packets<Bf16, 1>;
-    kernel(qkv.queries, data_of<int64_t>(first), data_of<Turn>(turns), sign, stream);
-    kernel(qkv.keys, data_of<int64_t>(first), data_of<Turn>(turns), sign, stream);
+    kernel(qkv.queries, data_of<int64_t>(first), data_of<Rotation>(rotations), sign, stream);
+    kernel(qkv.keys, data_of<int64_t>(first), data_of<Rotation>(rotations), sign, stream);
 }
 
 /// `cache` is f32.
@@ -69,17 +71,18 @@ void append(const TensorView& fresh, const int64_t* positions, const TensorView&
 
 }  // namespace
 
-Tensor make_turns(const std::vector<float>& frequencies, float scale, int64_t positions, Stream& stream) {
+Tensor make_rotary_table(const std::vector<float>& frequencies, float scale, int64_t positions,
+                         Stream& stream) {
     const int64_t half = std::ssize(frequencies);
     const Tensor uploaded({half}, DType::f32, stream);
     weft::copy_from_host(weft::host_view(frequencies.data(), {half}), uploaded, stream);
     Tensor table({positions, half, 2}, DType::f32, stream);
     const float* per_position = data_of<float>(uploaded);
-    Turn* turns = data_of<Turn>(table);
+    Rotation* rotations = data_of<Rotation>(table);
     for_each(positions * half, stream, [=] ON_ANY_DEVICE(int64_t item) {
         const int64_t position = item / half;
         const float angle = static_cast<float>(position) * per_position[item % half];
-        turns[item] = {scale * std::cos(angle), scale * std::sin(angle)};
+        rotations[item] = {scale * std::cos(angle), scale * std::sin(angle)};
     });
     return table;
 }
@@ -89,7 +92,7 @@ DType cache_type(const weft::Device& device, DType dtype, int64_t head_size) {
 }
 
 Tensor attend(const Qkv& qkv, const TensorView& context, Stream& stream, const AttentionOptions& options) {
-    rotate(qkv, {}, options.turns, 1, stream);
+    rotate(qkv, {}, options.rotary_table, 1, stream);
     if constexpr (has_cuda) {
         if (uses_tensor_cores(qkv, stream)) {
             return flash_forward(qkv, context, stream, options);
@@ -109,7 +112,7 @@ void attend_backward(const Qkv& qkv, const TensorView& context, const TensorView
         }
     }
     plain_backward(qkv, options.window, d_context, d_qkv, stream);
-    rotate(d_qkv, {}, options.turns, -1, stream);
+    rotate(d_qkv, {}, options.rotary_table, -1, stream);
 }
 
 void attend_next(const Qkv& qkv, const TensorView& positions, const KvCache& cache, const TensorView& context,
@@ -120,7 +123,7 @@ void attend_next(const Qkv& qkv, const TensorView& positions, const KvCache& cac
             return;
         }
     }
-    rotate(qkv, positions, options.turns, 1, stream);
+    rotate(qkv, positions, options.rotary_table, 1, stream);
     append(qkv.keys, data_of<int64_t>(positions), cache.keys, stream);
     append(qkv.values, data_of<int64_t>(positions), cache.values, stream);
     plain_forward({qkv.queries, cache.keys, cache.values}, positions, options.window, context, stream);

@@ -26,13 +26,13 @@ struct KvCache {
 };
 
 struct AttentionOptions {
-    weft::TensorView turns{};  ///< From make_turns().
-    std::int64_t window = 0;   ///< How many positions a query sees, with its own. At least 1, below 2^31.
+    weft::TensorView rotary_table{};  ///< From make_rotary_table().
+    std::int64_t window = 0;  ///< How many positions a query sees, with its own. At least 1, below 2^31.
 };
 
 /// f32 [positions, frequencies, 2]: `scale` times the cosine and the sine of each rotary angle.
-weft::Tensor make_turns(const std::vector<float>& frequencies, float scale, std::int64_t positions,
-                        weft::Stream& stream);
+weft::Tensor make_rotary_table(const std::vector<float>& frequencies, float scale, std::int64_t positions,
+                               weft::Stream& stream);
 
 weft::DType cache_type(const weft::Device& device, weft::DType dtype, std::int64_t head_size);
 

@@ -46,7 +46,7 @@ struct Problem {
           values(qkv.values),
           context(context),
           statistics(data_of<Statistics>(saved)),
-          turns(data_of<Turn>(options.turns)),
+          rotations(data_of<Rotation>(options.rotary_table)),
           length(static_cast<int>(context.size(1))),
           padded_length(static_cast<int>(saved.size(2))),
           heads(static_cast<int>(context.size(2))),
@@ -62,7 +62,7 @@ struct Problem {
     Rows values;
     Rows context;
     Statistics* statistics;  // [sequences, heads, padded_length]
-    const Turn* turns;
+    const Rotation* rotations;
     int length;
     int padded_length;  // Whole blocks.
     int heads;
@@ -117,7 +117,7 @@ template <int size>
 __device__ __forceinline__ Operand<size> unturned(Sums<size>& sums, const Problem& problem, int first) {
     unrolled<2, size / 8>([&](int r, int c) {
         const int position = min(first + row_of(r), problem.length - 1);
-        const Turn by = problem.turns[int64_t{position} * (size / 2) + column_of(c)];
+        const Rotation by = problem.rotations[int64_t{position} * (size / 2) + column_of(c)];
         const float x = score_scale<size> * sums(r, c);
         const float y = score_scale<size> * sums(r, c + size / 8);
         sums(r, c) = x * by.cosine + y * by.sine;

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "../device.cuh"
+#include "../kernels/device.cuh"
 #include "attention.hpp"
 
 namespace llama {
@@ -28,16 +28,16 @@ struct HeadRows {
     std::int64_t size;
 };
 
-struct alignas(8) Turn {
+struct alignas(8) Rotation {
     float cosine;
     float sine;
 };
 
-/// Turns `count` features of a query or a key, each together with the one `half` a head on. A `sign` of -1
+/// Rotates `count` features of a query or a key, each together with the one `half` a head on. A `sign` of -1
 /// applies the transpose.
 template <int count, class T>
-ON_ANY_DEVICE void turn(T* from, T* to, std::int64_t half, Turn* turns, float sign) {
-    const Packet<Turn, count> by = packet_at<count>(turns);
+ON_ANY_DEVICE void rotate_pairs(T* from, T* to, std::int64_t half, Rotation* rotations, float sign) {
+    const Packet<Rotation, count> by = packet_at<count>(rotations);
     Packet<T, count> lower = packet_at<count>(from);
     Packet<T, count> upper = packet_at<count>(from + half);
     for (int i = 0; i < count; ++i) {

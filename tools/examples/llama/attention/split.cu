@@ -30,7 +30,7 @@ struct Step {
     Rows cached_keys;
     Rows cached_values;
     const int64_t* positions;
-    Turn* turns;
+    Rotation* rotations;
     float* sums;       // [sequences, heads, splits, size]
     Weights* weights;  // [sequences, heads, splits]
     int heads;
@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(32) split_kernel(Step step) {
         const int feature = item % half;
         Bf16* from =
             row == 0 ? step.keys(sequence, 0, key_head) : step.queries(sequence, 0, first_head + row - 1);
-        turn<8>(from + feature, fresh[row].at + feature, half,
-                step.turns + int64_t{position} * half + feature, 1);
+        rotate_pairs<8>(from + feature, fresh[row].at + feature, half,
+                        step.rotations + int64_t{position} * half + feature, 1);
     }
     __syncwarp();
     auto queries = Operand<size>::load(fresh[1].at, size, heads);
@@ -188,7 +188,7 @@ void split_attend_next(const Qkv& qkv, const TensorView& positions, const KvCach
                     .cached_keys = Rows(cache.keys),
                     .cached_values = Rows(cache.values),
                     .positions = data_of<int64_t>(positions),
-                    .turns = data_of<Turn>(options.turns),
+                    .rotations = data_of<Rotation>(options.rotary_table),
                     .sums = data_of<float>(sums),
                     .weights = data_of<Weights>(weights),
                     .heads = static_cast<int>(heads),

@@ -14,6 +14,7 @@ namespace llama {
 struct Config {
     /// Whether the blocks' projections are quantised in memory.
     bool keeps_quantized() const { return is_quantized || format_to_load; }
+    bool has_quantized_head() const { return is_quantized && !is_tied; }
 
     std::filesystem::path folder;
     weft::Checkpoint checkpoint;
@@ -33,6 +34,11 @@ struct Config {
     float rotary_scale = 1;            ///< Multiplies the queries and the keys.
     std::optional<std::int64_t> padding_id{};  ///< Looking its row up gives the table no gradient.
 };
+
+/// What starts the names of a block's tensors.
+inline std::string block_name(int index) {
+    return "model.layers." + std::to_string(index) + ".";
+}
 
 /// Throws weft::FileError, naming the setting, for a model that the example would compute wrongly.
 Config read_config(const std::filesystem::path& folder, bool for_training);

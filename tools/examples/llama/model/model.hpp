@@ -11,13 +11,13 @@
 namespace llama {
 
 /// What forward leaves for backward: Weft's saved states, and the activations that they borrow.
-struct Trace {
+struct Activations {
     /// [own tokens, width]: what the output head reads.
     const weft::TensorView& result() const { return blocks.back().after_mlp.normed; }
 
     weft::Saved embedding{};
-    Hidden embedded{};
-    std::vector<BlockTrace> blocks{};
+    HiddenState embedded{};
+    std::vector<BlockActivations> blocks{};
 };
 
 /// A Llama, split over a group. Its parameters are in the caller's memory. Only the projections of a
@@ -44,11 +44,11 @@ public:
     /// As Batch::cache.
     weft::Tensor make_cache(std::int64_t sequences, weft::Stream& stream) const;
 
-    Trace forward(const Batch& batch, weft::Stream& stream);
-    /// For inference: `rows` are of a Trace's result, and `logits` is [rows, this rank's ids].
+    Activations forward(const Batch& batch, weft::Stream& stream);
+    /// For inference: `rows` are of a Activations's result, and `logits` is [rows, this rank's ids].
     void logits(const weft::TensorView& rows, const weft::TensorView& logits, weft::Stream& stream);
     /// Writes each token's loss, and the gradient of their sum times `d_loss`. It may `accumulate` that.
-    void backward(Trace& trace, const weft::TensorView& targets, const weft::TensorView& d_loss,
+    void backward(Activations& saved, const weft::TensorView& targets, const weft::TensorView& d_loss,
                   const weft::TensorView& losses, bool accumulate, weft::Stream& stream);
 
 private:
@@ -59,7 +59,7 @@ private:
     weft::DType dtype_;
     bool is_tied_;
     std::optional<std::int64_t> padding_id_;
-    weft::Tensor turns_;
+    weft::Tensor rotary_table_;
     weft::ParallelEmbedding embedding_;
     weft::Norm first_norm_;
     std::vector<Block> blocks_;

@@ -12,8 +12,8 @@
 #include <weft/norm.hpp>
 #include <weft/quantized_input.hpp>
 
-#include "attention/attention.hpp"
-#include "config.hpp"
+#include "../attention/attention.hpp"
+#include "../files/config.hpp"
 #include "flat_layout.hpp"
 
 namespace llama {
@@ -29,8 +29,8 @@ struct Batch {
 };
 
 /// The residual stream, and its norm: what the next layer reads. Both are [own tokens, width].
-struct Hidden {
-    static Hidden like(const weft::TensorView& other, weft::Stream& stream);
+struct HiddenState {
+    static HiddenState like(const weft::TensorView& other, weft::Stream& stream);
 
     /// Has a reduction fill `normed`, and also `fp8` if its reader is given and multiplies in FP8.
     template <class Reader>
@@ -53,55 +53,63 @@ struct Projections {
     std::vector<weft::TensorView> matrices{};  ///< Each [tokens, features].
 };
 
-struct BlockTrace {
+/// What a block's forward leaves for its backward. Each Saved borrows some of the tensors below.
+struct BlockActivations {
     weft::Saved qkv{};
     std::vector<weft::Saved> head_norms{};
     weft::Saved output{};
     weft::Saved mlp{};
     Projections projected{};
     std::vector<weft::Tensor> normed_heads{};
-    Qkv attended{};  ///< Views of those two.
-    weft::Tensor attention{};
-    weft::Tensor context{};
-    Hidden after_attention{};
-    Hidden after_mlp{};
+    Qkv attended{};            ///< Views of those two.
+    weft::Tensor attention{};  ///< What attend() returned.
+    weft::Tensor context{};    ///< [tokens, this rank's query features]: attention's result.
+    HiddenState after_attention{};
+    HiddenState after_mlp{};
 };
 
 /// Shards of whole multiples of 8 features keep rows aligned, where the size allows it.
-std::int64_t unit_of(std::int64_t features);
+std::int64_t shard_multiple(std::int64_t features);
 
 /// A norm whose weight is yet to be bound.
 weft::Norm make_norm(const weft::Group& group, const Config& config, std::int64_t features,
                      weft::DType dtype);
 
 /// One layer of the transformer. Each norm runs inside the reduction before it, so a block starts with a
-/// normed input, and ends with the first norm of the next.
+/// normed input, and ends with the first norm of the next:
+///
+///     normed -> qkv_ -> attention -> output_ -> + -> mlp_norm_ -> mlp_ -> + -> next_norm_ -> normed
+///     sum --------------------------------------+-------------------------+-----------------> sum
+///
+/// A rank holds some of the heads, and some of the MLP's hidden features or experts. Attention runs on all
+/// tokens, and communicates nothing.
 class Block {
 public:
     Block(const weft::Group& group, const Config& config, int index, weft::DType dtype,
-          const weft::TensorView& turns);
+          const weft::TensorView& rotary_table);
 
     const weft::ColumnParallelLinear& qkv() const { return qkv_; }
     std::int64_t key_heads() const { return qkv_.features(1).size() / head_size_; }
     std::int64_t head_size() const { return head_size_; }
 
-    /// Adds those that the block does not own. It must not move after that.
+    /// Adds the parameters that live in the caller's memory. The block must not move after that.
     void list_parameters(const Config& config, std::vector<StoredParameter>& stored);
     /// Loads what the checkpoint may not hold as plain tensors of those names: quantised weights, and
     /// experts.
     void load_others(const Config& config, weft::Stream& stream) const;
 
     /// `next` is the block that reads the result, or null.
-    BlockTrace forward(const Batch& batch, const Hidden& input, const Block* next, weft::Stream& stream,
-                       weft::ForwardOptions options);
+    BlockActivations forward(const Batch& batch, const HiddenState& input, const Block* next,
+                             weft::Stream& stream, weft::ForwardOptions options);
     /// Turns `d` from the gradient of the output into that of the input. The last block's sum has none.
-    void backward(BlockTrace& trace, const Hidden& d, bool is_last, bool accumulate, weft::Stream& stream);
+    void backward(BlockActivations& saved, const HiddenState& d, bool is_last, bool accumulate,
+                  weft::Stream& stream);
 
 private:
     Projections make_projections(std::int64_t tokens, weft::Stream& stream) const;
     weft::TensorView in_heads(const weft::TensorView& matrix, std::int64_t length) const;
     weft::TensorView head_rows(const weft::TensorView& matrix) const;
-    void attend_to(const Batch& batch, BlockTrace& trace, weft::Stream& stream);
+    void attend_to(const Batch& batch, BlockActivations& saved, weft::Stream& stream);
 
     int index_;
     std::int64_t head_size_;
