@@ -26,6 +26,8 @@ install(TARGETS weft EXPORT weft-targets INCLUDES DESTINATION ${CMAKE_INSTALL_IN
 install(DIRECTORY runtime/include/ comm/include/ ops/include/ TYPE INCLUDE)
 install(DIRECTORY docs TYPE DOC)
 install(FILES README.md TYPE DOC)
+# The pages link to these.
+install(FILES tools/examples/custom_kernel.cu tools/examples/engine.cpp DESTINATION ${CMAKE_INSTALL_DOCDIR}/tools/examples)
 if(WEFT_BUILD_TOOLS)
   set_target_properties(weft-run weft-bench PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS weft-run weft-bench)

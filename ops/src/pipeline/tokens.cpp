@@ -119,8 +119,9 @@ std::string Tokens::explain_split() const {
         return fmt::format("without sequence_parallel, every rank holds all {} tokens", total());
     }
     return fmt::format(
-        "this rank holds tokens {} of {}. Pass token_partition for another split, or turn a layer's "
-        "sequence_parallel off if every rank holds all tokens",
+        "this rank's share is tokens {} of {}. Pass only those, and count all ranks' in any total_tokens. "
+        "For another split pass token_partition, or turn a layer's sequence_parallel off if every rank "
+        "holds all tokens",
         block(), total());
 }
 

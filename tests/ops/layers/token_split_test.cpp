@@ -99,6 +99,7 @@ TEST_CASE("a wrong number of tokens is explained by the options", "[layers][toke
     };
 
     CHECK_THROWS_NAMING(row(y, {}), InvalidArgument, "y has shape", "sequence_parallel", "token_partition");
+    CHECK_THROWS_NAMING(mlp({.total_tokens = ranks}), InvalidArgument, "all ranks' in any total_tokens");
     CHECK_THROWS_NAMING(row(y.rows({0, 1}), {.sequence_parallel = false}), InvalidArgument,
                         "without sequence_parallel");
     CHECK_THROWS_NAMING(column_linear_forward(world(), x, {{.weight = weight}}, {y}, stream), InvalidArgument,

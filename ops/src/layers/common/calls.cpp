@@ -48,7 +48,9 @@ Saved save(const LayerKind& kind, const Tokens& tokens, const TensorView& x, con
 SavedState& state_of(const Saved& saved, const LayerKind& kind, const Stream& stream) {
     const Check check(kind.backward, stream.device());
     if (!saved) {
-        check.fail("the saved state is empty: backward has consumed it, or forward ran for inference");
+        check.fail(
+            "the saved state is empty: backward has consumed it, or forward ran for inference. For a fused "
+            "norm, call take_norm() before its layer's backward");
     }
     check.that(saved.state()->forward == kind.forward, "the saved state comes from another layer's {}",
                saved.state()->forward);

@@ -270,6 +270,7 @@ TEST_CASE("a norm refuses bad arguments by name", "[norm]") {
     CHECK_THROWS_NAMING(backward(norm, of_norm, y), InvalidArgument, "d_sum");
     backward(norm, of_norm, matrix(4));
     CHECK_FALSE(of_norm);
+    CHECK_THROWS_NAMING(backward(norm, of_norm, matrix(4)), InvalidArgument, "take_norm() before");
     row.backward(std::move(saved), matrix(4), matrix(3), stream);
 }
 
