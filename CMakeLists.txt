@@ -1,12 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
 
-# Host code mostly queues work, and -O3 only makes it slower to build. Device code does not follow these flags.
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  foreach(language CXX CUDA)
-    set(CMAKE_${language}_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of the ${language} compiler for Release")
-  endforeach()
-endif()
-
 file(READ runtime/include/weft/version.hpp version_header)
 string(REGEX MATCH "MAJOR ([0-9]+).*MINOR ([0-9]+).*PATCH ([0-9]+)" _ "${version_header}")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS runtime/include/weft/version.hpp)

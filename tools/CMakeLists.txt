@@ -13,5 +13,5 @@ add_subdirectory(examples)
 
 # These parse flags, queue work and print, so more optimisation would only cost build time.
 foreach(tool weft_tools_common weft-run weft-bench)
-  target_compile_options(${tool} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_compile_options(${tool} PRIVATE $<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
 endforeach()
