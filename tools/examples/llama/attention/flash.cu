@@ -114,7 +114,7 @@ struct Pairs {
 /// Finishes the gradient of queries or keys from position `first` on: it scales the sums as the scores were,
 /// and takes them back through the rotary embedding. A lane holds both features of each pair.
 template <int size>
-__device__ __forceinline__ Operand<size> unturned(Sums<size>& sums, const Problem& problem, int first) {
+__device__ __forceinline__ Operand<size> unrotated(Sums<size>& sums, const Problem& problem, int first) {
     unrolled<2, size / 8>([&](int r, int c) {
         const int position = min(first + row_of(r), problem.length - 1);
         const Rotation by = problem.rotations[int64_t{position} * (size / 2) + column_of(c)];
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(block_threads, query_blocks_per_sm<size>)
         Products::mix(sums, d_scores, stage.first, row);
         Products::await(sums);
     });
-    block.store(unturned(sums, problem, block.first), d_queries);
+    block.store(unrotated(sums, problem, block.first), d_queries);
 }
 
 constexpr int key_stages = 3;
@@ -339,7 +339,7 @@ __global__ void __launch_bounds__(block_threads)
     }
     Products::await(key_sums);
     Products::await(value_sums);
-    unturned(key_sums, problem, first).store(d_keys(sequence, first, key_head), d_keys.stride, rows);
+    unrotated(key_sums, problem, first).store(d_keys(sequence, first, key_head), d_keys.stride, rows);
     value_sums.rounded().store(d_values(sequence, first, key_head), d_values.stride, rows);
 }
 

@@ -106,7 +106,7 @@ void Block::load_others(const Config& config, Stream& stream) const {
 std::vector<StoredParameter> Model::stored_parameters(const Config& config) {
     std::vector<StoredParameter> stored;
     list_module(stored, "model.embed_tokens", embedding_);
-    list_module(stored, "model.layers.0.input_layernorm", first_norm_);
+    list_module(stored, block_name(0) + "input_layernorm", first_norm_);
     for (Block& block : blocks_) {
         block.list_parameters(config, stored);
     }

@@ -45,7 +45,7 @@ public:
     weft::Tensor make_cache(std::int64_t sequences, weft::Stream& stream) const;
 
     Activations forward(const Batch& batch, weft::Stream& stream);
-    /// For inference: `rows` are of a Activations's result, and `logits` is [rows, this rank's ids].
+    /// For inference: `rows` are of Activations::result(), and `logits` is [rows, this rank's ids].
     void logits(const weft::TensorView& rows, const weft::TensorView& logits, weft::Stream& stream);
     /// Writes each token's loss, and the gradient of their sum times `d_loss`. It may `accumulate` that.
     void backward(Activations& saved, const weft::TensorView& targets, const weft::TensorView& d_loss,
