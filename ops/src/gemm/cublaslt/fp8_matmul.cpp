@@ -10,9 +10,9 @@ namespace weft::detail {
 namespace {
 
 /// A bf16 copy with the same dense axis.
-class Widened {
+class WidenedFp8 {
 public:
-    Widened(const TensorView& matrix, Stream& stream) : row_major_(is_row_major(matrix)) {
+    WidenedFp8(const TensorView& matrix, Stream& stream) : row_major_(is_row_major(matrix)) {
         const TensorView rows = row_major_ ? matrix : matrix.transposed();
         rows_ = Tensor(rows.shape(), DType::bf16, stream);
         copy(rows, rows_, stream);
@@ -41,8 +41,8 @@ bool run_widened(CublasLt& cublaslt, const BlasCall& matmul, Stream& stream) {
     if (matmul.d.dtype() != DType::f32 || matmul.bias || matmul.addend) {
         return false;
     }
-    const Widened a(matmul.a.values, stream);
-    const Widened b(matmul.b.values, stream);
+    const WidenedFp8 a(matmul.a.values, stream);
+    const WidenedFp8 b(matmul.b.values, stream);
     if (!cublaslt.run(
             {.a = a.view(), .b = b.view(), .d = matmul.d, .policy = matmul.policy, .tunes = matmul.tunes}, {},
             stream)) {

@@ -8,7 +8,7 @@ namespace weft::detail {
 
 namespace {
 
-constexpr int chunk_rows = 128;
+constexpr int chunk_terms = 128;
 
 /// Calls visit(term, exponent) for a line's terms from `term` up to `end`, in steps of `Step`.
 template <int Step, class T, class Visit>
@@ -35,10 +35,10 @@ __device__ __forceinline__ void for_each_term(const ExponentLines<T>& lines, std
 template <class T>
 __global__ void chunk_log_sums_kernel(ExponentLines<T> columns, std::int64_t chunks, double* sums) {
     for_each_item(chunks * columns.lines(), [&](std::int64_t item) {
-        const std::int64_t begin = item / columns.lines() * chunk_rows;
+        const std::int64_t begin = item / columns.lines() * chunk_terms;
         LogSum<float> sum;
         for_each_term<1>(columns, item % columns.lines(), begin,
-                         std::min(begin + chunk_rows, columns.terms()),
+                         std::min(begin + chunk_terms, columns.terms()),
                          [&](std::int64_t /*row*/, double exponent) { sum.add(exponent); });
         sums[item] = sum.value();
     });
@@ -84,7 +84,7 @@ __global__ void row_shares_kernel(ExponentLines<T> rows, MatrixRef y) {
 
 void CudaClusteringKernels::log_sums_down(const Exponents& exponents, const TensorView& sums,
                                           Stream& stream) const {
-    const std::int64_t chunks = std::max<std::int64_t>(ceil_div(exponents.x.size(0), chunk_rows), 1);
+    const std::int64_t chunks = std::max<std::int64_t>(ceil_div(exponents.x.size(0), chunk_terms), 1);
     const Tensor partials = chunks > 1 ? Tensor({chunks, sums.size(0)}, DType::f64, stream) : Tensor();
     auto* output = static_cast<double*>(partials ? partials.data() : sums.data());
     visit_lines(exponents, 0, [&]<class T>(const ExponentLines<T>& columns) {

@@ -36,7 +36,7 @@ std::unique_ptr<LayerState> make_state(const Group& group, const NormOptions& op
                                         std::vector<LinearBlock>{{spec}}, parameters, describe);
 }
 
-NormTensors tensors_of(const Norm& norm) {
+NormTensors parameters_of(const Norm& norm) {
     const LinearTensors& held = norm.state().linears().front();
     return {.kind = norm.options().kind,
             .epsilon = norm.options().epsilon,
@@ -57,7 +57,7 @@ Saved Norm::forward(const TensorView& x, const TensorView& normed, Stream& strea
                     const NormForwardOptions& options) {
     const auto [working, name] = detail::working_input(x, normed);
     state().begin_local_forward(working, stream, name);
-    return state().adopt(norm_forward(group(), x, detail::tensors_of(*this), normed, stream, options));
+    return state().adopt(norm_forward(group(), x, detail::parameters_of(*this), normed, stream, options));
 }
 
 Saved Norm::reduce_and_forward(const TensorView& partial_sum, const TensorView& normed, Stream& stream,
@@ -65,11 +65,11 @@ Saved Norm::reduce_and_forward(const TensorView& partial_sum, const TensorView& 
     const auto [working, name] = detail::working_tensor(partial_sum, normed, options);
     state().begin_forward(working, stream, name);
     return state().adopt(
-        reduce_and_norm_forward(group(), partial_sum, detail::tensors_of(*this), normed, stream, options));
+        reduce_and_norm_forward(group(), partial_sum, detail::parameters_of(*this), normed, stream, options));
 }
 
 FusedNorm Norm::into(const TensorView& normed) {
-    return {detail::tensors_of(*this), normed, &state()};
+    return {detail::parameters_of(*this), normed, &state()};
 }
 
 FusedNorm Norm::into(const TensorView& normed, QuantizedInput& quantized) {
@@ -90,7 +90,7 @@ void Norm::backward(Saved&& saved, const TensorView& d_normed, const TensorView&
     } else {
         state().begin_local_backward(saved, stream);
     }
-    norm_backward(std::move(saved), detail::tensors_of(*this), d_normed, d_sum, d_x, stream, options);
+    norm_backward(std::move(saved), detail::parameters_of(*this), d_normed, d_sum, d_x, stream, options);
 }
 
 }  // namespace weft

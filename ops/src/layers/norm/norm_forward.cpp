@@ -28,7 +28,7 @@ Saved save_norm(const Tokens& tokens, const TensorView& sum, bool inference, Sav
     return save(norm_kind, tokens, sum, {.inference = inference}, kept);
 }
 
-TokenSplit split_of(const NormForwardOptions& options) {
+TokenSplit split_for(const NormForwardOptions& options) {
     return {.spread = options.sequence_parallel ? Spread::scattered : Spread::replicated,
             .partition = options.token_partition};
 }
@@ -38,7 +38,7 @@ void describe_norm_forward(Comparison& comparison, const NormTensors& tensors,
                            const NormForwardOptions& options) {
     comparison.option("sequence_parallel", options.sequence_parallel);
     comparison.option("sharded_rows", options.sharded_rows);
-    comparison.add_options(split_of(options));
+    comparison.add_options(split_for(options));
     comparison.add_options(options.overlap, options.partial_sums, {});
     comparison.option("inference", options.inference);
     comparison.presence("residual", static_cast<bool>(options.residual));
@@ -50,7 +50,7 @@ void describe_norm_forward(Comparison& comparison, const NormTensors& tensors,
 Tokens rows_of_norm(const Check& check, const Group& group, const TensorView& x,
                     const NormForwardOptions& options) {
     return Tokens::of_own(check, group,
-                          options.sharded_rows ? TokenSplit{Spread::scattered} : split_of(options), "x", x);
+                          options.sharded_rows ? TokenSplit{Spread::scattered} : split_for(options), "x", x);
 }
 
 /// Validates all but the input of either forward. `shape` is that of the outputs.
@@ -172,13 +172,13 @@ Saved reduce_and_norm_forward(const Group& group, const TensorView& partial_sum,
     const auto describe = [&](Comparison& comparison) {
         describe_norm_forward(comparison, tensors, options);
         comparison.all_tokens(partial_sum);
-        describe_tokens(comparison, "residual", options.residual, split_of(options).spread);
+        describe_tokens(comparison, "residual", options.residual, split_for(options).spread);
     };
     const Tokens tokens = validate_call(norm_kind.forward, group, stream, describe, [&] {
         const Check check = check_call(norm_kind.forward, group, stream);
         check.that(!options.sharded_rows,
                    "a reduction takes no sharded_rows: every rank's partial sum has all rows");
-        Tokens found = Tokens::of_whole(check, group, split_of(options), "partial_sum", partial_sum);
+        Tokens found = Tokens::of_whole(check, group, split_for(options), "partial_sum", partial_sum);
         const auto [working, name] = working_tensor(partial_sum, normed, options);
         Operands operands(check, name, working, &found);
         if (partial_sum.dtype() == working.dtype()) {

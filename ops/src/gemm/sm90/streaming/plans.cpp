@@ -87,7 +87,7 @@ private:
 /// A model of an H100, in microseconds, fitted to chains of an MLP's two products.
 double estimate_streaming(const StreamedProduct& product, StreamingLoop loop, const StreamingConfig& config,
                           const GpuLimits& gpu) {
-    constexpr double memory_rate = 2.9e6;  // Bytes in a microsecond.
+    constexpr double weights_rate = 2.9e6;  // Bytes in a microsecond.
     const bool is_fp8 = loop == StreamingLoop::fp8;
     const double rows = config.tile_rows;
     const double step = is_fp8 ? 0.25 + 0.003 * rows : std::max(0.38 + 0.0025 * rows, 0.0053 * rows);
@@ -98,7 +98,7 @@ double estimate_streaming(const StreamedProduct& product, StreamingLoop loop, co
     const double slowdown = !config.shares_sm ? waves : waves > 1 ? 0.9 * waves : is_sparse ? 1.3 : 1;
     const double multiplying = slowdown * ceil_div(product.steps(), config.splits) * step;
     const double reading = static_cast<double>(product.axes.n.units) * product.steps() * panel_columns *
-                           weight_step_bytes(loop) / memory_rate;
+                           weight_step_bytes(loop) / weights_rate;
 
     // A block of half an SM starts beside the previous kernel, unless that has filled both halves. An FP8
     // input comes from a small kernel, beside which any block starts.
