@@ -1,6 +1,6 @@
 #pragma once
 
-// The bias gradients that a GPU's activation gradient computes on the side.
+// The gradients of vectors that a GPU's kernels compute on the side.
 
 #include <cstdint>
 
@@ -16,6 +16,9 @@ struct PartialBiasGradients {
     MatrixRef z;
     MatrixRef gate;
 };
+
+/// As column_sums(), for the f32 partial sums that a kernel has left. A few hundred rows take one launch.
+void add_up_partials(const TensorView& partials, const TensorView& sums, Stream& stream);
 
 /// Owns the partial sums of one gradient launch, and adds them up after it.
 class BiasGradientSums {

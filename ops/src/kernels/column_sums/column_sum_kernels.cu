@@ -14,6 +14,7 @@ namespace {
 using Order = ColumnSumOrder;
 
 constexpr int most_slots = 32;
+constexpr int partials_in_flight = 24;
 
 __host__ __device__ std::int64_t threads_for(PacketGrid grid) {
     return Order::chunks(grid) * Order::strips(grid) * warp_size;
@@ -36,14 +37,13 @@ __global__ void chunk_sums_kernel(MatrixRef matrix, MatrixRef partials, PacketGr
 /// A block takes a strip, and its row y of threads is slot y.
 __global__ void __launch_bounds__(most_slots* Order::strip_columns)
     finish_sums_kernel(MatrixRef partials, PacketGrid grid, MatrixRef sums, bool accumulate) {
-    constexpr int loads_in_flight = 24;
     __shared__ float slot_sums[most_slots * Order::strip_columns];
     const std::int64_t column = std::int64_t{blockIdx.x} * Order::strip_columns + threadIdx.x;
     const bool inside = column < grid.columns;
     await_previous_kernel();
     float sum = 0;
     for (std::int64_t row = threadIdx.y; inside && row < grid.rows;) {
-        std::array<float, loads_in_flight> values{};
+        std::array<float, partials_in_flight> values{};
 #pragma unroll
         for (float& value : values) {
             value = row < grid.rows ? *partials.address<float>(row, column) : 0.0F;
@@ -109,6 +109,14 @@ std::shared_ptr<ColumnSumKernels> ColumnSumKernels::for_cuda(const Device& devic
                      chunk_sums_kernel_for(DType::f16, true), chunk_sums_kernel_for(DType::bf16, true)),
         "loading kernels", device);
     return std::make_shared<CudaColumnSumKernels>();
+}
+
+void add_up_partials(const TensorView& partials, const TensorView& sums, Stream& stream) {
+    if (const std::int64_t slots = ceil_div(partials.size(0), partials_in_flight); slots <= most_slots) {
+        finish_sums(partials, static_cast<int>(slots), sums, false, stream);
+    } else {
+        column_sums({partials, sums}, stream);
+    }
 }
 
 BiasGradientSums::BiasGradientSums(const ActivationGradientEpilogue& epilogue, std::int64_t partial_rows,

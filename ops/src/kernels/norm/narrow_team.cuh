@@ -54,6 +54,9 @@ public:
         }
     }
 
+    /// So many teams share an SM that they cover each other's waits.
+    __device__ void prefetch_next(const MatrixRef& /*matrix*/, std::int64_t /*rows*/) const {}
+
     template <int N, class PacketSums>
     __device__ __forceinline__ std::array<float, N> means(const PacketSums& packet_sums) const {
         std::array<float, N> sums{};
@@ -63,6 +66,11 @@ public:
             sum = sum_over_lanes(sum, threads_) / static_cast<float>(columns_);
         }
         return sums;
+    }
+
+    template <int N, class PacketSums>
+    __device__ __forceinline__ std::array<float, N> means_by_thread(const PacketSums& packet_sums) const {
+        return means<N>(packet_sums);
     }
 
 private:

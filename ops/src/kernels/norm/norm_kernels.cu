@@ -1,10 +1,14 @@
 // Norms on the GPU. Where a team can hold its row, each kernel reads and writes every matrix once.
 
+#include <utility>
+
 #include <weft/cuda_interop.hpp>
 
 #include "cuda/cuda_support.hpp"
 #include "cuda/launch.cuh"
+#include "kernels/column_sums/bias_gradient_sums.hpp"
 #include "kernels/column_sums/kernels.hpp"
+#include "kernels/norm/backward_kernel.cuh"
 #include "kernels/norm/kernels.hpp"
 #include "kernels/norm/narrow_team.cuh"
 #include "kernels/norm/quantized_rows.cuh"
@@ -42,112 +46,6 @@ __global__ void __launch_bounds__(most_row_threads, is_half<T> ? 2 : 1)
     RowTeam<T> team(job.columns, size, slots);
     await_previous_kernel();
     run_normed_sum(team, terms, job, RowQuantizer<T>(quantized, size.warps));
-}
-
-/// Each team's sums over its own rows, for the parameters' gradients.
-struct TeamSums {
-    __host__ __device__ std::int64_t per_team() const { return count * stride; }
-
-    float* data;          ///< [teams, count, stride]
-    std::int64_t stride;  ///< The width, in whole packets.
-    int count;            ///< None, the weight's, or also the bias's.
-    bool in_shared;       ///< Whether they build up in shared memory.
-};
-
-__device__ __forceinline__ void write_floats(float* address, const Packet& values) {
-    *reinterpret_cast<PackedAccess<float>::Raw*>(address) = PackedAccess<float>::narrow(values);
-}
-
-/// `running` is the team's part of `sums`, or its stand-in in shared memory.
-template <class T>
-__device__ __forceinline__ void backward_row(RowTeam<T>& team, const NormBackward& job, const TeamSums& sums,
-                                             float* running) {
-    using Access = RowAccess<T>;
-    const TeamRow<T> x(team, job.x);
-    const TeamRow<T> d_normed(team, job.d_normed);
-    const TeamRow<T> residual(team, job.residual_gradient);
-    const auto weighted = [&](Packet values, PacketPosition at) {
-        const Packet weights = Access::read_vector(job.norm.weight, at);
-#pragma unroll
-        for (int i = 0; i < packet_size; ++i) {
-            values[i] = __fmul_rn(values[i], job.norm.factor(weights[i]));
-        }
-        return values;
-    };
-
-    // The row is at hand, so its statistics cost less to find again than to save.
-    RowStatistics statistics{.mean = row_mean(team, x, job.norm)};
-    const std::array<float, 3> means = team.template means<3>([&](int k, PacketPosition at) {
-        const Packet values = centered(x.get(k, at), statistics.mean, at);
-        const Packet g = weighted(d_normed.get(k, at), at);
-        return std::array<float, 3>{dot(values, values), dot(values, g), sum_of(g)};
-    });
-    statistics.set_scale(means[0], job.norm.epsilon);
-    const RowGradient gradient{job.norm.centers ? means[2] : 0, means[1] * statistics.scale,
-                               statistics.scale};
-
-    team.for_each_packet([&](int k, PacketPosition at) {
-        const Packet dy = d_normed.get(k, at);
-        Packet standardized = x.get(k, at);
-#pragma unroll
-        for (float& value : standardized) {
-            value = statistics.standardized(value);
-        }
-        if (job.d_sum || job.d_x) {
-            Packet values = weighted(dy, at);
-            const Packet addends = job.residual_gradient ? residual.get(k, at) : Packet{};
-#pragma unroll
-            for (int i = 0; i < packet_size; ++i) {
-                values[i] = __fadd_rn(gradient.at(standardized[i], values[i]), addends[i]);
-            }
-            if (job.d_sum) {
-                Access::store(job.d_sum, at, values);
-            }
-            if (job.d_x) {
-                Access::store(job.d_x, at, values);
-            }
-        }
-        if (sums.count > 0) {
-            Packet weight_sums = read_floats(running + at.column);
-#pragma unroll
-            for (int i = 0; i < packet_size; ++i) {
-                weight_sums[i] = fmaf(dy[i], standardized[i], weight_sums[i]);
-            }
-            write_floats(running + at.column, weight_sums);
-        }
-        if (sums.count > 1) {
-            Packet bias_sums = read_floats(running + sums.stride + at.column);
-            add_to(bias_sums, dy);
-            write_floats(running + sums.stride + at.column, bias_sums);
-        }
-    });
-}
-
-/// A thread keeps to the same columns, so the running sums need no barrier.
-template <class T>
-__global__ void __launch_bounds__(most_row_threads, RowTeam<T>::holds_rows&& RowTeam<T>::held == 1 ? 2 : 1)
-    norm_backward_kernel(const __grid_constant__ NormBackward job, const __grid_constant__ TeamSums sums,
-                         TeamSize size) {
-    __shared__ RowSumSlots slots;
-    extern __shared__ float4 shared_sums[];
-    RowTeam<T> team(job.columns, size, slots);
-    float* const result = sums.data + (team.first_row() + team.place_in_block()) * sums.per_team();
-    float* const running =
-        sums.in_shared ? reinterpret_cast<float*>(shared_sums) + team.place_in_block() * sums.per_team()
-                       : result;
-    const auto for_each_sum = [&](const auto& visit) {
-#pragma unroll 1
-        for (int sum = 0; sum < sums.count; ++sum) {
-            team.for_each_packet([&](int, PacketPosition at) { visit(sum * sums.stride + at.column); });
-        }
-    };
-
-    await_previous_kernel();
-    for_each_sum([&](std::int64_t place) { write_floats(running + place, {}); });
-    team.for_each_row(job.rows, [&] { backward_row(team, job, sums, running); });
-    if (sums.in_shared) {
-        for_each_sum([&](std::int64_t place) { write_floats(result + place, read_floats(running + place)); });
-    }
 }
 
 bool is_narrow(std::int64_t columns) {
@@ -233,8 +131,6 @@ public:
         const CurrentGpu current(stream.device());
         const bool aligned =
             are_aligned({job.x, job.d_normed, job.residual_gradient, job.d_sum, job.d_x, job.norm.weight});
-        auto* kernel = visit_team_type(job.x.dtype, job.d_normed.dtype, job.columns, aligned,
-                                       [](auto type) { return &norm_backward_kernel<decltype(type)>; });
         // One wave of teams, with rows shared out evenly.
         const Teams teams(job.columns, job.x.dtype);
         const std::int64_t threads_per_sm = (is_narrow(job.columns) ? 2 : 1) * most_row_threads;
@@ -244,22 +140,28 @@ public:
 
         TeamSums sums{.data = nullptr,
                       .stride = ceil_div(job.columns, packet_size) * packet_size,
-                      .count = static_cast<int>(gradients.size(0)),
-                      .in_shared = false};
+                      .count = static_cast<int>(gradients.size(0))};
         const Tensor partials({blocks * teams.per_block, sums.per_team()}, DType::f32, stream);
-        const std::int64_t bytes = teams.per_block * sums.per_team() * size_of(DType::f32);
         sums.data = static_cast<float*>(partials.data());
-        sums.in_shared = bytes <= most_shared_bytes(stream.device());
-        check_cuda(launch_early_sharing(dim3(static_cast<unsigned>(blocks)), teams.block(),
-                                        static_cast<std::size_t>(sums.in_shared ? bytes : 0),
+        const auto kernel_for = [&](bool may_hold_rows) {
+            return visit_team_type(
+                job.x.dtype, job.d_normed.dtype, job.columns, may_hold_rows, [&](auto type) {
+                    const std::size_t floats = RunningSums<decltype(type)>::shared_size(sums.count);
+                    return std::pair(&norm_backward_kernel<decltype(type)>,
+                                     teams.block().x * floats * sizeof(float));
+                });
+        };
+        const bool has_room =
+            std::cmp_less_equal(kernel_for(aligned).second, most_shared_bytes(stream.device()));
+        const auto [kernel, shared_bytes] = kernel_for(aligned && has_room);
+        check_cuda(launch_early_sharing(dim3(static_cast<unsigned>(blocks)), teams.block(), shared_bytes,
                                         cuda_handle(stream), kernel, job, sums, teams.size),
                    "the norm's backward", stream.device());
         // Without padding between them, both gradients are one sum.
         const std::int64_t together = sums.stride == job.columns ? sums.count : 1;
         for (std::int64_t sum = 0; sum < sums.count; sum += together) {
-            column_sums({partials.columns({sum * sums.stride, sum * sums.stride + together * job.columns}),
-                         gradients.rows({sum, sum + together}).reshaped({together * job.columns}), false},
-                        stream);
+            add_up_partials(partials.columns({sum * sums.stride, sum * sums.stride + together * job.columns}),
+                            gradients.rows({sum, sum + together}).reshaped({together * job.columns}), stream);
         }
     }
 };

@@ -12,16 +12,6 @@ inline bool is_aligned(const NormedSum& job) {
     return are_aligned({job.bias, job.residual, job.total, job.norm.weight, job.norm.bias, job.norm.normed});
 }
 
-/// RowStatistics::mean.
-template <class T>
-__device__ __forceinline__ float row_mean(RowTeam<T>& team, const TeamRow<T>& x, const NormRef& norm) {
-    if (!norm.centers) {
-        return 0;
-    }
-    return team.template means<1>(
-        [&](int k, PacketPosition at) { return std::array<float, 1>{sum_of(x.get(k, at))}; })[0];
-}
-
 /// Adds all terms but the first, a few loads at a time.
 template <class T>
 __device__ __forceinline__ void add_later_terms(Packet& sum, const NormTerms& terms, PacketPosition at) {
@@ -76,10 +66,13 @@ __device__ __forceinline__ void run_normed_sum(RowTeam<T>& team, const NormTerms
             x.replace(team, sum_at, job.total, norm.normed);
         }
 
-        RowStatistics statistics{.mean = row_mean(team, x, norm)};
+        const auto values = [&](int k, PacketPosition at) {
+            return std::array<float, 1>{sum_of(x.get(k, at))};
+        };
+        RowStatistics statistics{.mean = norm.centers ? team.template means<1>(values)[0] : 0};
         const auto squares = [&](int k, PacketPosition at) {
-            const Packet values = centered(x.get(k, at), statistics.mean, at);
-            return std::array<float, 1>{dot(values, values)};
+            const Packet deviations = centered(x.get(k, at), statistics.mean, at);
+            return std::array<float, 1>{dot(deviations, deviations)};
         };
         statistics.set_scale(team.template means<1>(squares)[0], norm.epsilon);
 

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/norm/mixed_rows.cuh"
+#include "kernels/support/packet_access.cuh"
 
 namespace weft::detail {
 
@@ -112,6 +113,17 @@ public:
         });
     }
 
+    /// Starts bringing the team's next row into L2, if it holds rows. The matrix has `rows`, and may be
+    /// absent.
+    __device__ __forceinline__ void prefetch_next(const MatrixRef& matrix, std::int64_t rows) const {
+        const std::int64_t next = row_ + gridDim.x * teams_;
+        const int bytes = matrix.dtype == DType::f32 ? 4 : 2;
+        if (holds_rows && matrix && next < rows && warp_ == 0 && chunk_lane() == 0) {
+            prefetch_packets(static_cast<const std::byte*>(matrix.data) + next * matrix.row_stride * bytes,
+                             static_cast<int>(columns_) * bytes);
+        }
+    }
+
     /// The means along the row of N values, whose sums over a packet are packet_sums(k, position).
     template <int N, class PacketSums>
     __device__ __forceinline__ std::array<float, N> means(const PacketSums& packet_sums) {
@@ -126,14 +138,26 @@ public:
                 sums[i] += is_own_chunk ? chunk_sum : 0.0F;
             }
         });
-        if (warps_ > 1) {
-            share<N>(sums);
-        }
+        return joined<N>(sums);
+    }
+
+    /// The same with far fewer shuffles, in an order that depends on the team's size too.
+    template <int N, class PacketSums>
+    __device__ __forceinline__ std::array<float, N> means_by_thread(const PacketSums& packet_sums) {
+        std::array<float, N> sums{};
+        for_each_packet([&](int k, PacketPosition at) {
+            const std::array<float, N> own = packet_sums(k, at);
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                sums[i] += own[i];
+            }
+        });
 #pragma unroll
         for (float& sum : sums) {
-            sum = sum_over_lanes(sum) / static_cast<float>(columns_);
+            const float of_warp = sum_over_lanes(sum);
+            sum = chunk_lane() == warp_ ? of_warp : 0.0F;
         }
-        return sums;
+        return joined<N>(sums);
     }
 
 private:
@@ -159,6 +183,19 @@ private:
                 visit(k, start(k) + chunk_lane() * packet_size);
             }
         }
+    }
+
+    /// The means, from sums of which lane l's are in warp l modulo the team's warps.
+    template <int N>
+    __device__ __forceinline__ std::array<float, N> joined(std::array<float, N> sums) {
+        if (warps_ > 1) {
+            share<N>(sums);
+        }
+#pragma unroll
+        for (float& sum : sums) {
+            sum = sum_over_lanes(sum) / static_cast<float>(columns_);
+        }
+        return sums;
     }
 
     /// Gives each lane the sums of the one warp that has them.

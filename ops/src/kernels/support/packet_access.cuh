@@ -28,6 +28,18 @@ __device__ __forceinline__ void visit_flag(bool flag, const Visitor& visitor) {
     }
 }
 
+/// From Hopper on, starts bringing whole aligned packets into L2.
+__device__ __forceinline__ void prefetch_packets([[maybe_unused]] const void* first,
+                                                 [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ Packet filled_packet(float value) {
     return {value, value, value, value, value, value, value, value};
 }
