@@ -5,6 +5,7 @@
 
 #include "gemm/problem_views.hpp"
 #include "gemm/sm90/cost_model.hpp"
+#include "gemm/sm90/scaled/operands.hpp"
 #include "kernels/support/packed_rows.hpp"
 
 namespace weft::detail::sm90 {
@@ -163,6 +164,15 @@ StageLayout layout_for(EpilogueKind epilogue, const Config& config, int common_r
         return {stages + 1, stages, largest_stage, config.prefetched_steps};
     }
     return {stages, stages, stage_bytes, config.prefetched_steps};
+}
+
+bool suits_scaled_tiles(const GemmProblem& problem) {
+    if (!suits_scaled_loop(problem) || problem.flagged != nullptr || !problem.column_sums.empty()) {
+        return false;
+    }
+    const GemmProblem pairs = in_pairs(problem);
+    const EpilogueKind epilogue = epilogue_kind(pairs, {});
+    return suits_kernels(pairs) && (epilogue == EpilogueKind::store || epilogue == EpilogueKind::activation);
 }
 
 std::vector<Config> configs_for(const GemmProblem& problem, const GpuLimits& gpu) {

@@ -19,7 +19,7 @@ struct GpuLimits {
 
 struct Config {
     bool splits_k() const { return tile == TileKind::short_split || tile == TileKind::tall_split; }
-    bool is_swapped() const { return tile != TileKind::wide && tile != TileKind::slim; }
+    bool is_swapped() const { return tile == TileKind::swapped || splits_k(); }
     Axes axes(const GemmProblem& problem) const { return {problem, rows, box_columns}; }
     /// The longest that the common operand of a persistent kernel gets.
     int common_rows(const TileOrder& order) const {
@@ -53,6 +53,9 @@ EpilogueKind epilogue_kind(const GemmProblem& problem, const Config& config);
 
 /// `common_rows` is the longest that the common operand gets.
 StageLayout layout_for(EpilogueKind epilogue, const Config& config, int common_rows);
+
+/// Whether TileKind::scaled can run a problem with block scales.
+bool suits_scaled_tiles(const GemmProblem& problem);
 
 /// Every configuration that can run a simplified problem with no empty axis, the fastest by the model first.
 std::vector<Config> configs_for(const GemmProblem& problem, const GpuLimits& gpu);

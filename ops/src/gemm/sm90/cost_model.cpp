@@ -124,6 +124,12 @@ double estimate_microseconds(const GemmProblem& problem, const Config& config, c
     return overlapped({load.steps * step, reading}, 6) + load.overhead + late_start;
 }
 
+bool fills_scaled_tiles(const GemmProblem& problem, const GpuLimits& gpu) {
+    constexpr std::int64_t most_short_launch_rows = 1024;
+    const std::int64_t panels = ceil_div(problem.n(), problem.quantized_gate ? box_size : panel_columns);
+    return problem.m() > most_short_launch_rows && ceil_div(problem.m(), block_rows) * panels >= gpu.sms;
+}
+
 bool beats_blas(const GemmProblem& problem, const Config& config, const GpuLimits& gpu) {
     const auto m = static_cast<double>(problem.m());
     const auto n = static_cast<double>(problem.n()) * (Axes(problem, block_rows).gated ? 2 : 1);

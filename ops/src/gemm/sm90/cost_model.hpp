@@ -13,4 +13,8 @@ double estimate_microseconds(const GemmProblem& problem, const Config& config, c
 /// Whether the configuration should beat cuBLASLt with the passes that it needs beside its products.
 bool beats_blas(const GemmProblem& problem, const Config& config, const GpuLimits& gpu);
 
+/// Whether a problem with block scales is large enough for TileKind::scaled. A shorter launch loses more
+/// between other kernels than it gains, which autotuning cannot see.
+bool fills_scaled_tiles(const GemmProblem& problem, const GpuLimits& gpu);
+
 }  // namespace weft::detail::sm90

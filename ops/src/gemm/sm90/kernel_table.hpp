@@ -14,6 +14,7 @@ enum class TileKind : std::uint8_t {
     swapped,      ///< Persistent, with 128 to 256 rows. Only an activation gains by it over cuBLASLt.
     short_split,  ///< Swapped, with up to 128 rows and a split k. Two blocks fit on an SM.
     tall_split,   ///< The same with 144 to 256 rows, and one block.
+    scaled,       ///< Persistent and wide, for FP8 operands.
     grouped,      ///< Persistent and wide, for a GroupedProduct.
 };
 
@@ -34,6 +35,7 @@ struct KernelRow {
 
 std::vector<KernelRow> activation_kernels();
 std::vector<KernelRow> grouped_kernels();
+std::vector<KernelRow> scaled_kernels();
 std::vector<KernelRow> wide_kernels();
 std::vector<KernelRow> slice_kernels();
 std::vector<KernelRow> split_kernels();

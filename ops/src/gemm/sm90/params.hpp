@@ -43,6 +43,16 @@ struct Slices {
 /// The floats that a block keeps of each panel of its tile, between slices. The sweep's last step overhangs.
 constexpr int totals_per_panel = (block_rows + 4) * panel_columns;
 
+/// The scales of FP8 operands. A step has one for each row of input, and one for each box of weights.
+struct TileScales {
+    MatrixRef input{};                            ///< f32 [rows, steps]. Its strides may be 0.
+    std::array<MatrixRef, most_tiles> weights{};  ///< As the tiles of b in a TileSource, and of one type.
+    int block_shift = 0;                          ///< From a column to its row of scales.
+    int bytes = 0;                                ///< Of a weight's scale.
+    int bytes_per_step = 0;
+    bool are_outer = false;  ///< Each row and each column has one for all of k instead.
+};
+
 struct PersistentParams {
     WEFT_HOST_DEVICE Activation epilogue_activation() const { return activation; }
 
@@ -68,6 +78,7 @@ struct PersistentParams {
     FlagParams flags{};
     Slices slices{};
     float* totals = nullptr;  ///< With several slices: [blocks, panels_per_tile, totals_per_panel].
+    TileScales scales{};
 };
 
 struct SplitParams {

@@ -19,8 +19,8 @@ public:
     bool run(const GroupedProduct& product, Stream& stream) override;
 
     const GpuLimits& limits() const { return limits_; }
-    /// `config` is one of configs_for(problem). The plan borrows this.
-    SharedPlan make_plan(const GemmProblem& problem, const Config& config, const Device& device);
+    /// `config` is one of configs_for(given), or TileKind::scaled where that suits. The plan borrows this.
+    SharedPlan make_plan(const GemmProblem& given, const Config& config, const Device& device);
 
 private:
     std::vector<KernelRow> table_;

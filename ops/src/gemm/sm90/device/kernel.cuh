@@ -6,7 +6,7 @@
 //   math       8 warps    the consumers: run WGMMA, and give their accumulators to the Epilogue
 //   epilogue   0 or 3     finish the accumulators of one Work while the math warps multiply the next
 //
-// An Epilogue has a part for each role: Epilogue::Loading, Epilogue::Taking and, if it has warps,
+// An Epilogue has a part for each role: Epilogue::load, Epilogue::Taking and, if it has warps,
 // Epilogue::finish.
 
 #include "gemm/sm90/device/main_loop.cuh"
@@ -86,39 +86,46 @@ struct Kernel {
                 return;
             }
         }
-        load(params, shared, scheduler, stages);
+        load(params, scheduler, stages);
     }
 
 private:
-    static __device__ __forceinline__ void load(const Params& params, Shared& shared, Scheduler& scheduler,
+    static __device__ __forceinline__ void load(const Params& params, Scheduler& scheduler,
                                                 StageCursor& stages) {
-        typename Epilogue::template Loading<Kernel> epilogue(params, shared);
         if (is_elected()) {
             scheduler.post();
         }
         int prefetched = params.layout.prefetched_steps;
 #pragma unroll 1
         while (const Work work = scheduler.next()) {
-            if constexpr (MainLoop::loads_with_warp) {
-                MainLoop::load_with_warp(params, work, stages);
-                if (is_elected()) {
+            // Claiming and posting take this thread about a step each. Spread out like this, and apart from
+            // the start of the next Work, they let no stage run empty.
+            const int claims_at = min(work.steps - 1, 6);
+            const int posts_at = min(work.steps - 1, 3);
+            int steps_left = work.steps;
+            const auto after_step = [&] {
+                if (--steps_left == claims_at) {
                     scheduler.claim();
                 }
+                if (steps_left == posts_at) {
+                    scheduler.post();
+                }
+            };
+            if constexpr (MainLoop::loads_with_warp) {
+                MainLoop::load_with_warp(params, work, stages, after_step);
             } else if (is_elected()) {
-                MainLoop::template load<Tile>(params.source, work, stages, prefetched, [&] {
+                const auto await_operands = [&] {
                     wait_for_previous_kernel();
                     scheduler.await_rows(work);
-                });
-                scheduler.claim();
+                };
+                MainLoop::template load<Tile>(params.source, work, stages, prefetched, await_operands,
+                                              after_step);
             }
             prefetched = 0;
-            __syncwarp();
-            wait_for_previous_kernel();
-            epilogue.stage_vectors(work);
             if (is_elected()) {
-                scheduler.post();
-                epilogue.load_matrices(work, stages);
+                Epilogue::template load<Kernel>(params, work, stages);
             }
+            __syncwarp();
         }
         // In time for the next kernel's prefetches to follow the last loads. And never before the previous
         // kernel has ended, which bounds how many hold a claim counter at once.
@@ -127,6 +134,7 @@ private:
             allow_next_kernel();
         }
         if (is_elected()) {
+            scheduler.retire();
             stages.drain();
         }
     }
@@ -137,7 +145,7 @@ private:
         typename Epilogue::template Taking<Kernel> epilogue(params, shared, scheduler);
 #pragma unroll 1
         while (const Work work = scheduler.next()) {
-            MainLoop::template multiply<Tile>(params.source, work, warpgroup, stages, epilogue);
+            MainLoop::template multiply<Tile>(params, work, warpgroup, stages, epilogue);
             epilogue.after(work);
         }
         epilogue.flush();

@@ -40,9 +40,10 @@ struct HalfLoop {
     /// One thread starts all copies, so a step must take few instructions. Each block of a pair loads half of
     /// the operand that they share, for both. The first `prefetched` steps of b go to L2 before
     /// wait_for_operands(): the previous kernel may still be writing them, but L2 stays coherent.
-    template <class Tile, class Source, class Wait>
+    template <class Tile, class Source, class Wait, class AfterStep>
     static __device__ __forceinline__ void load(const Source& source, const Work& work, StageCursor& stages,
-                                                int prefetched, const Wait& wait_for_operands) {
+                                                int prefetched, const Wait& wait_for_operands,
+                                                const AfterStep& after_step) {
         const Pairing pairing = stages.pairing();
         const Axis::Place rows = source.axes.m.locate(work.row_unit);
         const Axis::Place left = source.locate_box(work.first_panel, pairing.shares_b ? pairing.place : 0);
@@ -100,6 +101,7 @@ struct HalfLoop {
                 } else {
                     stages.fill(bytes, load_a, load_b);
                 }
+                after_step();
             }
         }
     }
@@ -107,40 +109,42 @@ struct HalfLoop {
     /// Math warpgroup `index` multiplies its box of the own operand, with k in order, and calls
     /// epilogue.take(). Each width has sums of its own: ptxas serialises products whose registers meet those
     /// of another.
-    template <class Tile, class Source, class Epilogue>
-    static __device__ __forceinline__ void multiply(const Source& source, const Work& work, int index,
+    template <class Tile, class Params, class Epilogue>
+    static __device__ __forceinline__ void multiply(const Params& params, const Work& work, int index,
                                                     StageCursor& stages, Epilogue& epilogue) {
-        Tile::visit_product(
-            source, work,
-            [&](auto width, auto own_k_major, auto common_k_major) __attribute__((always_inline)) {
-                std::array<float, decltype(width)::value / 2> sums;
-                const auto start_step = [&](bool add) {
-                    stages.wait_until_full();
-                    begin_products();
+        Tile::visit_width(params, work, [&](auto width) __attribute__((always_inline)) {
+            std::array<float, decltype(width)::value / 2> sums;
+            const auto start_step = [&](bool add) {
+                stages.wait_until_full();
+                Tile::visit_layouts(
+                    params, [&](auto own_k_major, auto common_k_major) __attribute__((always_inline)) {
+                        begin_products();
 #pragma unroll
-                    for (int k = 0; k < box_size; k += k_per_instruction) {
-                        start_product<T, decltype(width)::value, decltype(own_k_major)::value,
-                                      decltype(common_k_major)::value>(
-                            sums.data(), stages.own_address() + index * box_bytes, stages.common_address(), k,
-                            add || k > 0);
-                    }
-                    commit_products();
-                };
-                start_step(false);
+                        for (int k = 0; k < box_size; k += k_per_instruction) {
+                            start_product<T, decltype(width)::value, decltype(own_k_major)::value,
+                                          decltype(common_k_major)::value>(
+                                sums.data(), stages.own_address() + index * box_bytes,
+                                stages.common_address(), k, add || k > 0);
+                        }
+                        commit_products();
+                    });
+            };
+            start_step(false);
+            epilogue.prepare(work);
 #pragma unroll 1
-                for (int left = work.steps - 1; left > 0; --left) {
-                    const int previous = stages.advance();
-                    start_step(true);
-                    wait_for_products<1>();
-                    stages.release(previous);
-                    epilogue.meanwhile();
-                }
-                wait_for_products<0>();
-                stages.release(stages.advance());
-                pin_sums<decltype(width)::value / 2>(sums.data());
-                auto&& boxes = Tile::in_whole_boxes(sums);
-                epilogue.take(boxes, stages);
-            });
+            for (int left = work.steps - 1; left > 0; --left) {
+                const int previous = stages.advance();
+                start_step(true);
+                wait_for_products<1>();
+                stages.release(previous);
+                epilogue.meanwhile();
+            }
+            wait_for_products<0>();
+            stages.release(stages.advance());
+            pin_sums<decltype(width)::value / 2>(sums.data());
+            auto&& boxes = Tile::in_whole_boxes(sums);
+            epilogue.take(boxes, stages);
+        });
     }
 
 private:

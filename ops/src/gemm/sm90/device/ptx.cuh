@@ -9,6 +9,7 @@
 #include <cuda/ptx>
 
 #include "cuda/fault.cuh"
+#include "kernels/support/packet_access.cuh"
 
 namespace weft::detail::sm90 {
 
@@ -230,10 +231,6 @@ __device__ __forceinline__ void prefetch_box(Box box) {
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap* matrix) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(matrix));
-}
-
-__device__ __forceinline__ void prefetch_line(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 /// Returns the old value. Orders the thread's earlier accesses before it, and later ones after, for all GPUs.

@@ -2,7 +2,7 @@
 
 // A Scheduler gives every role of a block the same sequence of Work. The loader's elected lane drives it: it
 // calls claim() and then post() once before each Work and once after the last, and any whole warp may then
-// call next().
+// call next(). At the end that lane calls retire().
 
 #include <array>
 
@@ -40,6 +40,13 @@ public:
                            ? static_cast<int>(atomicInc(params_.claims, order.items + order.clusters - 1))
                        : claimed_ < 0 ? static_cast<int>(blockIdx.x / blocks_per_pair)
                                       : claimed_ + order.clusters;
+        }
+    }
+
+    /// The counter returns to 0 only once the most items that the launch may have are claimed.
+    __device__ __forceinline__ void retire() {
+        while (place() == 0 && claimed_ < params_.order.items) {
+            claim();
         }
     }
 
@@ -207,6 +214,7 @@ public:
 
     __device__ __forceinline__ void claim() {}
     __device__ __forceinline__ void post() {}
+    __device__ __forceinline__ void retire() {}
     __device__ __forceinline__ void await_rows(const Work& /*work*/) {}
 
     __device__ __forceinline__ Work next() {

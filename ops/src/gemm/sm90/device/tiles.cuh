@@ -71,19 +71,23 @@ struct WideTile : WholeBoxes {
                 index == 0};
     }
 
-    /// Calls visit(the product's width, whether the own operand is dense along k, whether the common one is),
-    /// each as a type.
-    template <class Source, class Visit>
-    static __device__ __forceinline__ void visit_product(const Source& source, const Work& work,
-                                                         const Visit& visit) {
-        visit_flag(source.a_k_major, [&](auto own) __attribute__((always_inline)) {
-            visit_flag(source.b_k_major, [&](auto common) __attribute__((always_inline)) {
-                if (work.panels == panels_per_tile) {
-                    visit(std::integral_constant<int, panels_per_tile * panel_columns>{}, own, common);
-                } else {
-                    visit(std::integral_constant<int, panel_columns>{}, own, common);
-                }
-            });
+    /// Calls visit(the product's width, as a type).
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_width(const Params& /*params*/, const Work& work,
+                                                       const Visit& visit) {
+        if (work.panels == panels_per_tile) {
+            visit(std::integral_constant<int, panels_per_tile * panel_columns>{});
+        } else {
+            visit(std::integral_constant<int, panel_columns>{});
+        }
+    }
+
+    /// Calls visit(whether the own operand is dense along k, whether the common one is), each as a type.
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_layouts(const Params& params, const Visit& visit) {
+        visit_flag(params.source.a_k_major, [&](auto own) __attribute__((always_inline)) {
+            visit_flag(params.source.b_k_major,
+                       [&](auto common) __attribute__((always_inline)) { visit(own, common); });
         });
     }
 };
@@ -113,16 +117,22 @@ struct SlimTile : WideTile {
         return piece;
     }
 
-    template <class Source, class Visit>
-    static __device__ __forceinline__ void visit_product(const Source& source, const Work& work,
-                                                         const Visit& visit) {
-        visit_flag(source.axes.n.unit_size == slim_box, [&](auto is_wider) __attribute__((always_inline)) {
-            visit_flag(work.panels == panels_per_tile, [&](auto is_whole) __attribute__((always_inline)) {
-                constexpr int width = (decltype(is_wider)::value ? slim_box : slimmer_box) * boxes_per_panel *
-                                      (decltype(is_whole)::value ? panels_per_tile : 1);
-                visit(std::integral_constant<int, width>{}, std::true_type{}, std::true_type{});
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_width(const Params& params, const Work& work,
+                                                       const Visit& visit) {
+        visit_flag(
+            params.source.axes.n.unit_size == slim_box, [&](auto is_wider) __attribute__((always_inline)) {
+                visit_flag(work.panels == panels_per_tile, [&](auto is_whole) __attribute__((always_inline)) {
+                    constexpr int width = (decltype(is_wider)::value ? slim_box : slimmer_box) *
+                                          boxes_per_panel * (decltype(is_whole)::value ? panels_per_tile : 1);
+                    visit(std::integral_constant<int, width>{});
+                });
             });
-        });
+    }
+
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_layouts(const Params& /*params*/, const Visit& visit) {
+        visit(std::true_type{}, std::true_type{});
     }
 };
 
@@ -150,14 +160,16 @@ struct SwappedTile : WholeBoxes {
         return {rows, axes.n.locate(work.first_panel), 1, true};
     }
 
-    template <class Source, class Visit>
-    static __device__ __forceinline__ void visit_product(const Source& source, const Work& /*work*/,
-                                                         const Visit& visit) {
-        visit_flag(source.b_k_major, [&](auto own) __attribute__((always_inline)) {
-            visit_rows<FewestRows, MostRows>(
-                source.axes.m.unit_size,
-                [&](auto width) __attribute__((always_inline)) { visit(width, own, std::true_type{}); });
-        });
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_width(const Params& params, const Work& /*work*/,
+                                                       const Visit& visit) {
+        visit_rows<FewestRows, MostRows>(params.source.axes.m.unit_size, visit);
+    }
+
+    template <class Params, class Visit>
+    static __device__ __forceinline__ void visit_layouts(const Params& params, const Visit& visit) {
+        visit_flag(params.source.b_k_major,
+                   [&](auto own) __attribute__((always_inline)) { visit(own, std::true_type{}); });
     }
 
 private:

@@ -6,7 +6,8 @@
 namespace weft::detail::sm90 {
 
 /// An ActivationEpilogue. When gated, a panel's first box is z and its second the gate.
-struct ForwardEpilogue : HandedOver<120> {
+template <int Registers = usual_epilogue_registers>
+struct ForwardEpilogue : HandedOver<Registers> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const typename Kernel::Params& params,
                                                   typename Kernel::Shared& shared,
@@ -27,7 +28,7 @@ private:
                                                         const Activate& activate, const Piece& piece,
                                                         HandoverReader& sums) {
         using AnySweep = std::conditional_t<Activate::has_gate, BoxSweep, PanelSweep>;
-        constexpr int batch = 4;
+        constexpr int batch = Registers < usual_epilogue_registers ? 3 : 4;
         static_assert(AnySweep::steps % batch != 0);
         const auto sweep = sweep_of<AnySweep>(piece);
         using Swept = SweptMatrix<PackedAccess<T>, AnySweep>;

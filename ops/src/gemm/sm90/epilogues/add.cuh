@@ -5,7 +5,7 @@
 namespace weft::detail::sm90 {
 
 /// For an f32 d, or addends that cannot come through the stages. The sums are handed over unrounded.
-struct AddEpilogue : HandedOver<120, /*Rounded=*/false> {
+struct AddEpilogue : HandedOver<usual_epilogue_registers, /*Rounded=*/false> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const PersistentParams& params,
                                                   typename Kernel::Shared& shared,

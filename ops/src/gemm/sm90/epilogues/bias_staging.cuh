@@ -1,6 +1,7 @@
 #pragma once
 
-// How the bias of a Work reaches the math warps: the loader warp puts it into shared memory, in fp32.
+// How the bias of a Work reaches the math warps: they load it while their first products run, and
+// share it through shared memory, in fp32.
 
 #include <array>
 
@@ -10,8 +11,8 @@
 
 namespace weft::detail::sm90 {
 
-/// A lane's two columns of the bias of one box. They are widened only when stored, so that the boxes' loads
-/// overlap.
+/// A lane's two columns of the bias of one box. They are widened only when used, so that nothing
+/// waits for their loads.
 class BiasPair {
 public:
     __device__ __forceinline__ void load(const MatrixRef& bias, int group, Axis::Place columns) {
@@ -39,57 +40,71 @@ private:
     DType dtype_ = DType::f32;
 };
 
-/// Its users keep their own parity: the loader's starts at 1, and the math warps' at 0.
 struct StagedBias {
     static constexpr int boxes = panels_per_tile * boxes_per_panel;
 
     __device__ __forceinline__ void init(std::uint32_t patience) {
-        full.init(1, patience);
+        full.init(boxes, patience);
         empty.init(math_warps, patience);
     }
 
-    /// After the Work's operands, when the stages are full and the loader would only wait.
-    __device__ __forceinline__ void stage(const PersistentParams& params, const Work& work,
-                                          std::uint32_t& parity) {
-        const OutputRow& outputs = params.outputs[params.source.axes.m.locate(work.row_unit).tile];
-        std::array<BiasPair, boxes> loaded;
-#pragma unroll
-        for (int box = 0; box < boxes; ++box) {
+    std::array<float2, boxes * box_size / 2> pairs;
+    Barrier full;
+    Barrier empty;
+};
+
+/// A math warp's use of a StagedBias. For each Work it calls these in turn.
+class BiasAdder {
+public:
+    __device__ __forceinline__ explicit BiasAdder(StagedBias& staged) : staged_(staged) {}
+
+    /// Each warp of the first warpgroup starts loading one box.
+    __device__ __forceinline__ void fetch(const PersistentParams& params, const Work& work) {
+        const int box = __shfl_sync(whole_warp, static_cast<int>(first_math_row()) / 16, 0);
+        if (box < StagedBias::boxes) {
+            const OutputRow& outputs = params.outputs[params.source.axes.m.locate(work.row_unit).tile];
             const Axis::Place columns =
                 params.source.locate_box(work.first_panel + box / boxes_per_panel, box % boxes_per_panel);
-            loaded[box].load(outputs[columns.tile].bias, work.group, columns);
+            fetched_.load(outputs[columns.tile].bias, work.group, columns);
+            has_fetched_ = true;
         }
-        empty.wait(parity);
-#pragma unroll
-        for (int box = 0; box < boxes; ++box) {
-            pairs[box * warp_size + threadIdx.x % warp_size] = loaded[box].widened();
+    }
+
+    /// Does nothing unless it follows a fetch().
+    __device__ __forceinline__ void publish() {
+        if (has_fetched_) {
+            staged_.empty.wait(parity_ ^ 1U);
+            staged_.pairs[threadIdx.x % warpgroup_size] = fetched_.widened();
+            staged_.full.arrive_as_warp();
         }
-        full.arrive_as_warp();
-        parity ^= 1U;
+        has_fetched_ = false;
+        fetched_ = {};  // So that it holds no registers until the next fetch().
     }
 
     template <bool Swapped, std::size_t Count>
-    __device__ __forceinline__ void add_to_sums(std::array<float, Count>& sums, std::uint32_t& parity) {
-        full.wait(parity);
-        const float* of_rows = &pairs[0].x + first_math_row() + threadIdx.x % warp_size / 4;
+    __device__ __forceinline__ void add_to_sums(std::array<float, Count>& sums) {
+        staged_.full.wait(parity_);
+        const float* of_rows = &staged_.pairs[0].x + first_math_row() + threadIdx.x % warp_size / 4;
         const float2 upper{of_rows[0], of_rows[0]};
         const float2 lower{of_rows[8], of_rows[8]};
 #pragma unroll
         for (std::size_t i = 0; i < Count; i += 4) {
-            const float2 first = Swapped ? upper : pairs[i + threadIdx.x % 4];
+            const float2 first = Swapped ? upper : staged_.pairs[i + threadIdx.x % 4];
             const float2 second = Swapped ? lower : first;
             sums[i] += first.x;
             sums[i + 1] += first.y;
             sums[i + 2] += second.x;
             sums[i + 3] += second.y;
         }
-        empty.arrive_as_warp();
-        parity ^= 1U;
+        staged_.empty.arrive_as_warp();
+        parity_ ^= 1U;
     }
 
-    std::array<float2, boxes * box_size / 2> pairs;
-    Barrier full;
-    Barrier empty;
+private:
+    StagedBias& staged_;
+    BiasPair fetched_;
+    bool has_fetched_ = false;
+    std::uint32_t parity_ = 0;
 };
 
 }  // namespace weft::detail::sm90

@@ -27,12 +27,8 @@ struct ClusterSum {
     };
 
     template <class Kernel>
-    struct Loading {
-        __device__ __forceinline__ Loading(const SplitParams& /*params*/,
-                                           typename Kernel::Shared& /*shared*/) {}
-        __device__ __forceinline__ void stage_vectors(const Work& /*work*/) {}
-        __device__ __forceinline__ void load_matrices(const Work& /*work*/, StageCursor& /*stages*/) {}
-    };
+    static __device__ __forceinline__ void load(const SplitParams& /*params*/, const Work& /*work*/,
+                                                StageCursor& /*stages*/) {}
 
     template <class Kernel>
     class Taking {
@@ -44,6 +40,7 @@ struct ClusterSum {
                                           const typename Kernel::Scheduler& scheduler)
             : params_(params), scheduler_(scheduler), sums_(shared.stages.data()) {}
 
+        __device__ __forceinline__ void prepare(const Work& /*work*/) {}
         __device__ __forceinline__ void meanwhile() {}
         __device__ __forceinline__ void flush() {}
 

@@ -164,7 +164,7 @@ struct DenseGradients {
     const PersistentParams& params;
 };
 
-struct GradientEpilogue : HandedOver<120> {
+struct GradientEpilogue : HandedOver<usual_epilogue_registers> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const PersistentParams& params,
                                                   typename Kernel::Shared& shared,

@@ -12,6 +12,9 @@
 
 namespace weft::detail::sm90 {
 
+/// It leaves the math warps what a wide tile of 16-bit operands needs.
+constexpr int usual_epilogue_registers = 120;
+
 using PanelSweep = Sweep<block_rows, panel_columns, epilogue_warps>;
 using BoxSweep = Sweep<block_rows, box_size, epilogue_warps>;
 
@@ -78,45 +81,28 @@ struct HandedOver {
         ColumnSumScratch column_sums;
     };
 
+    /// With one thread. Each piece of the addend takes a stage, box after box.
     template <class Kernel>
-    class Loading {
-    public:
-        __device__ __forceinline__ Loading(const PersistentParams& params, typename Kernel::Shared& shared)
-            : params_(params), bias_(shared.epilogue.bias) {}
-
-        /// With the whole warp.
-        __device__ __forceinline__ void stage_vectors(const Work& work) {
-            if (params_.has_bias) {
-                bias_.stage(params_, work, bias_parity_);
-            }
-        }
-
-        /// With one thread. Each piece of the addend takes a stage, box after box.
-        __device__ __forceinline__ void load_matrices(const Work& work, StageCursor& stages) {
-            constexpr int boxes = boxes_per_panel * math_warpgroups;
+    static __device__ __forceinline__ void load(const PersistentParams& params, const Work& work,
+                                                StageCursor& stages) {
+        constexpr int boxes = boxes_per_panel * math_warpgroups;
 #pragma unroll 1
-            for (int index = 0;
-                 TakesAddend && params_.has_addend && index < Kernel::Tile::pieces(params_.source.axes, work);
-                 ++index) {
-                const Piece piece = Kernel::Tile::piece(params_.source.axes, work, index);
-                const auto load = [&](std::uint32_t stage, BarrierAt done) {
+        for (int index = 0;
+             TakesAddend && params.has_addend && index < Kernel::Tile::pieces(params.source.axes, work);
+             ++index) {
+            const Piece piece = Kernel::Tile::piece(params.source.axes, work, index);
+            const auto load_boxes = [&](std::uint32_t stage, BarrierAt done) {
 #pragma unroll
-                    for (int box = 0; box < boxes; ++box) {
-                        load_box(stage + box * box_bytes,
-                                 {&params_.addend, piece.columns.offset + box / math_warpgroups * box_size,
-                                  piece.rows.offset + box % math_warpgroups * box_size},
-                                 done);
-                    }
-                };
-                stages.fill(boxes * box_bytes, load, [](std::uint32_t, BarrierAt) {});
-            }
+                for (int box = 0; box < boxes; ++box) {
+                    load_box(stage + box * box_bytes,
+                             {&params.addend, piece.columns.offset + box / math_warpgroups * box_size,
+                              piece.rows.offset + box % math_warpgroups * box_size},
+                             done);
+                }
+            };
+            stages.fill(boxes * box_bytes, load_boxes, [](std::uint32_t, BarrierAt) {});
         }
-
-    private:
-        const PersistentParams& params_;
-        StagedBias& bias_;
-        std::uint32_t bias_parity_ = 1;
-    };
+    }
 
     /// The Handover holds only part of a Work. The last part is kept in registers, and handed over from
     /// inside the next main loop as soon as there is room.
@@ -130,9 +116,17 @@ struct HandedOver {
                                           const typename Kernel::Scheduler& /*scheduler*/)
             : params_(params), bias_(shared.epilogue.bias), handover_(shared.epilogue.handover) {}
 
+        /// While the Work's first products run.
+        __device__ __forceinline__ void prepare(const Work& work) {
+            if (params_.has_bias) {
+                bias_.fetch(params_, work);
+            }
+        }
+
         __device__ __forceinline__ void meanwhile() {
+            bias_.publish();
             if (has_kept_ && handover_.is_free()) {
-                flush();
+                put_kept();
             }
         }
 
@@ -140,7 +134,7 @@ struct HandedOver {
         __device__ __forceinline__ void take(std::array<float, Count>& sums, StageCursor& stages) {
             flush();
             if (params_.has_bias) {
-                bias_.add_to_sums<Tile::is_swapped>(sums, bias_parity_);
+                bias_.add_to_sums<Tile::is_swapped>(sums);
             }
 #pragma unroll
             for (int first = 0; first < static_cast<int>(Count); first += sums_per_fragment) {
@@ -156,13 +150,18 @@ struct HandedOver {
 
         __device__ __forceinline__ void flush() {
             if (has_kept_) {
-                handover_.put<Rounded, Tile::is_swapped>(kept_);
-                has_kept_ = false;
+                put_kept();
             }
+            bias_.publish();
         }
 
     private:
         static constexpr int sums_per_fragment = Rounded ? panel_columns / 2 : box_size / 2;
+
+        __device__ __forceinline__ void put_kept() {
+            handover_.put<Rounded, Tile::is_swapped>(kept_);
+            has_kept_ = false;
+        }
 
         /// Adds the addend only now: with both pieces' at once, ptxas spills.
         __device__ __forceinline__ void keep(float* sums, int count, StageCursor& stages) {
@@ -191,11 +190,10 @@ struct HandedOver {
         }
 
         const PersistentParams& params_;
-        StagedBias& bias_;
+        BiasAdder bias_;
         HandoverWriter handover_;
         Fragment kept_{};
         bool has_kept_ = false;
-        std::uint32_t bias_parity_ = 0;
     };
 };
 

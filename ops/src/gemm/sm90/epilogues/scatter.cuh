@@ -100,7 +100,7 @@ struct Scatter {
 /// GEMM + reduce-scatter. Other ranks' rows are stored to their slots and flagged. This rank's come last in
 /// the TileOrder, so that a block has sent all it owes before it waits; they are summed with what the others
 /// sent.
-struct ScatterEpilogue : HandedOver<120> {
+struct ScatterEpilogue : HandedOver<usual_epilogue_registers> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const PersistentParams& params,
                                                   typename Kernel::Shared& shared,

@@ -7,7 +7,7 @@ namespace weft::detail::sm90 {
 /// For ClaimedSlices. The math warps round each slice's sums as they would a tile's, and the epilogue warps
 /// add them up. Registers and shared memory are full, so the running totals lie in global memory, where each
 /// thread reads back only what it wrote itself.
-struct SliceSumEpilogue : HandedOver<120> {
+struct SliceSumEpilogue : HandedOver<usual_epilogue_registers> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const PersistentParams& params,
                                                   typename Kernel::Shared& shared,

@@ -15,8 +15,10 @@ struct SliceTotals {
     using LoneSplit = ClusterSum<false>;
     static constexpr int registers = LoneSplit::registers;
     using Shared = LoneSplit::Shared;
+
     template <class Kernel>
-    using Loading = LoneSplit::Loading<Kernel>;
+    static __device__ __forceinline__ void load(const SplitParams& /*params*/, const Work& /*work*/,
+                                                StageCursor& /*stages*/) {}
 
     template <class Kernel>
     class Taking {
@@ -30,6 +32,7 @@ struct SliceTotals {
             }
         }
 
+        __device__ __forceinline__ void prepare(const Work& /*work*/) {}
         __device__ __forceinline__ void meanwhile() {}
         __device__ __forceinline__ void flush() {}
 

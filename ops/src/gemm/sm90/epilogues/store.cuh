@@ -30,8 +30,10 @@ __device__ __forceinline__ void store_piece(const MatrixRef& d, const Piece& pie
     }
 }
 
-/// d has the operands' type, and the math warps add all that there is to add.
-struct StoreEpilogue : HandedOver<120, /*Rounded=*/true, /*TakesAddend=*/true> {
+/// d has the operands' type, and the math warps add all that there is to add. With fewer registers
+/// it takes no column sums.
+template <int Registers = usual_epilogue_registers>
+struct StoreEpilogue : HandedOver<Registers, /*Rounded=*/true, /*TakesAddend=*/true> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const PersistentParams& params,
                                                   typename Kernel::Shared& shared,
@@ -39,7 +41,12 @@ struct StoreEpilogue : HandedOver<120, /*Rounded=*/true, /*TakesAddend=*/true> {
         using T = typename Kernel::Element;
         FoldedColumnSums<T> column_sums(params, shared.epilogue.column_sums);
         for_each_piece<Kernel>(
-            params, shared, scheduler, [&](const Work& work) { column_sums.sum_strips(work.serial); },
+            params, shared, scheduler,
+            [&](const Work& work) {
+                if constexpr (Registers == usual_epilogue_registers) {
+                    column_sums.sum_strips(work.serial);
+                }
+            },
             [&](const Piece& piece, HandoverReader& sums) {
                 store_piece<T>(params.outputs[piece.rows.tile][piece.columns.tile].d, piece, sums);
             });

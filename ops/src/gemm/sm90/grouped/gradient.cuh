@@ -108,7 +108,7 @@ struct WeightedGradients {
     StepValues shares{};
 };
 
-struct WeightedGradientEpilogue : HandedOver<120> {
+struct WeightedGradientEpilogue : HandedOver<usual_epilogue_registers> {
     template <class Kernel>
     static __device__ __forceinline__ void finish(const GroupedParams& params,
                                                   typename Kernel::Shared& shared,

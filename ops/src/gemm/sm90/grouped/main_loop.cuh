@@ -88,31 +88,32 @@ struct GroupedLoop : HalfLoop<T> {
     static constexpr bool loads_with_warp = true;
 
     /// Unless something is gathered, only the elected lane's cursor moves.
+    template <class AfterStep>
     static __device__ __forceinline__ void load_with_warp(const GroupedParams& params, const Work& work,
-                                                          StageCursor& stages) {
+                                                          StageCursor& stages, const AfterStep& after_step) {
         const GatheredRows& rows = params.gathered;
         if (rows.order == nullptr) {
             if (is_elected()) {
                 visit_flag(params.is_along_k, [&](auto along_k) __attribute__((always_inline)) {
-                    load_mapped<decltype(along_k)::value>(params, work, stages);
+                    load_mapped<decltype(along_k)::value>(params, work, stages, after_step);
                 });
             }
         } else if (!params.is_along_k) {
-            load_gathered<false, false>(params, work, stages, GatherAcross(rows, work));
+            load_gathered<false, false>(params, work, stages, after_step, GatherAcross(rows, work));
         } else if (const int first = work.k.end - work.steps * box_size; params.gathers_b) {
-            load_gathered<true, true>(params, work, stages,
+            load_gathered<true, true>(params, work, stages, after_step,
                                       GatherDown<panels_per_tile * boxes_per_panel>(
                                           rows, work.k, first, work.first_panel * panel_columns));
         } else {
-            load_gathered<true, false>(params, work, stages,
+            load_gathered<true, false>(params, work, stages, after_step,
                                        GatherDown<boxes_per_panel>(rows, work.k, first, work.rows.begin));
         }
     }
 
 private:
-    template <bool AlongK>
+    template <bool AlongK, class AfterStep>
     static __device__ __forceinline__ void load_mapped(const GroupedParams& params, const Work& work,
-                                                       StageCursor& stages) {
+                                                       StageCursor& stages, const AfterStep& after_step) {
         const int steps = AlongK ? work.steps : params.source.axes.k.units;
 #pragma unroll 1
         for (int term = 0; term < params.terms; ++term) {
@@ -123,13 +124,15 @@ private:
                     own_bytes + work.panels * panel_bytes,
                     [&](std::uint32_t room, BarrierAt done) { copies.load_a(room, done); },
                     [&](std::uint32_t room, BarrierAt done) { copies.load_b(room, done); });
+                after_step();
             }
         }
     }
 
-    template <bool AlongK, bool GathersB, class Gather>
+    template <bool AlongK, bool GathersB, class AfterStep, class Gather>
     static __device__ __forceinline__ void load_gathered(const GroupedParams& params, const Work& work,
-                                                         StageCursor& stages, Gather gather) {
+                                                         StageCursor& stages, const AfterStep& after_step,
+                                                         Gather gather) {
         GroupedCopies<AlongK> copies(params, work, 0, stages.pairing().place);
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, copies.advance()) {
@@ -152,6 +155,7 @@ private:
                 } else {
                     copies.load_b(common, done);
                 }
+                after_step();
             }
         }
     }

@@ -50,9 +50,6 @@ public:
             items_before_ += items;
         }
         send({-1, 0, 0, 0});
-        while (claimed() < params_.order.items) {  // The counter returns to 0 only after the most.
-            claim();
-        }
     }
 
     __device__ __forceinline__ Work next() {

@@ -106,10 +106,16 @@ private:
     template <int Rows>
     struct HalfParts : WholeBoxes {
         template <class Visit>
-        static __device__ __forceinline__ void visit_product(const StreamingParams& /*params*/,
-                                                             const Work& /*work*/, const Visit& visit) {
-            visit(std::integral_constant<int, Rows>{}, std::true_type{}, std::true_type{});
+        static __device__ __forceinline__ void visit_width(const StreamingParams& /*params*/,
+                                                           const Work& /*work*/, const Visit& visit) {
+            visit(std::integral_constant<int, Rows>{});
         }
+        template <class Visit>
+        static __device__ __forceinline__ void visit_layouts(const StreamingParams& /*params*/,
+                                                             const Visit& visit) {
+            visit(std::true_type{}, std::true_type{});
+        }
+        __device__ __forceinline__ void prepare(const Work& /*work*/) {}
         __device__ __forceinline__ void meanwhile() {}
         __device__ __forceinline__ void take(const std::array<float, Rows / 2>& own,
                                              StageCursor& /*stages*/) {

@@ -3,6 +3,7 @@
 // How scales and zero points reach the math warps. Their rows are too short and too loosely aligned for TMA,
 // so three warps load them, put them into the form that the main loop wants, and fill two windows in turn.
 
+#include "gemm/sm90/device/scale_bits.cuh"
 #include "gemm/sm90/streaming/tile.cuh"
 #include "gemm/sm90/streaming/widen.cuh"
 
@@ -132,21 +133,14 @@ private:
 
     __device__ __forceinline__ Loaded load(int column) const {
         Loaded loaded{};
-        const auto load_scales = [&](auto bits) {
+        visit_scale_bits(scale_bytes(), [&](auto bits) {
             const std::int64_t offset = column * params_.weights[0].scales.first.column_stride;
 #pragma unroll
             for (int round = 0; round < rounds; ++round) {
                 loaded.scales[round] =
                     reinterpret_cast<const decltype(bits)*>(tables_.rows[place_in(round)].scales)[offset];
             }
-        };
-        if (scale_bytes() == 4) {
-            load_scales(std::uint32_t{});
-        } else if (scale_bytes() == 2) {
-            load_scales(std::uint16_t{});
-        } else {
-            load_scales(std::uint8_t{});
-        }
+        });
         if (has_zero_points()) {
             const std::int64_t offset = column * params_.weights[0].zero_points.first.column_stride;
 #pragma unroll
@@ -165,15 +159,9 @@ private:
                                     : params_.format.zero_points == ZeroPoints::minus_one ? 1
                                                                                           : 0;
         const int nibble_shift = place_in(0) / 2 % 2 * 4;
-        // Other types than f16 are the upper bits of an f32. Only E8M0's 0 is not, and stands for 2^-127.
-        const int shift = scale_dtype() == DType::u8 ? 23 : scale_dtype() == DType::bf16 ? 16 : 0;
-        const std::uint32_t least = scale_dtype() == DType::u8 ? 0x00400000 : 0;
 #pragma unroll
         for (int round = 0; round < rounds; ++round) {
-            const std::uint32_t bits = loaded.scales[round];
-            const float as_f16 = unpack_pair<Float16>(bits).x;
-            const float scale =
-                scale_dtype() == DType::f16 ? as_f16 : __uint_as_float(max(bits << shift, least));
+            const float scale = widen_scale(loaded.scales[round], scale_dtype());
             slot[round * rows_at_once] =
                 Widen::prepare(scale, (loaded.zero_points[round] >> nibble_shift & 15U) + added);
         }

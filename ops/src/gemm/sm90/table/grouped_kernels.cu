@@ -18,9 +18,9 @@ KernelRow grouped_row(EpilogueKind epilogue) {
 
 std::vector<KernelRow> grouped_kernels() {
     return {
-        grouped_row<StoreEpilogue>(EpilogueKind::store),
+        grouped_row<StoreEpilogue<>>(EpilogueKind::store),
         grouped_row<AddEpilogue>(EpilogueKind::add),
-        grouped_row<ForwardEpilogue>(EpilogueKind::activation),
+        grouped_row<ForwardEpilogue<>>(EpilogueKind::activation),
         grouped_row<WeightedGradientEpilogue>(EpilogueKind::activation_gradient),
     };
 }

@@ -8,7 +8,7 @@ namespace weft::detail::sm90 {
 
 std::vector<KernelRow> wide_kernels() {
     return {
-        kernel_row<WideTile, ClaimedTiles, StoreEpilogue>(TileKind::wide, EpilogueKind::store),
+        kernel_row<WideTile, ClaimedTiles, StoreEpilogue<>>(TileKind::wide, EpilogueKind::store),
         kernel_row<WideTile, ClaimedTiles, ScatterEpilogue>(TileKind::wide, EpilogueKind::scatter),
         kernel_row<WideTile, ClaimedTiles, AddEpilogue>(TileKind::wide, EpilogueKind::add),
         kernel_row<WideTile, ClaimedTiles, GradientEpilogue>(TileKind::wide,
