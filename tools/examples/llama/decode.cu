@@ -36,6 +36,7 @@ void record_logits(const TensorView& logits, const int64_t* positions, const Ten
     float* to = data_of<float>(record);
     const int64_t capacity = record.size(1);
     const int64_t width = record.size(2);
+    // It queues the lambda for each item: on a GPU, as a kernel.
     for_each(wide.element_count(), stream, [=] ON_ANY_DEVICE(int64_t item) {
         to[(item / width * capacity + positions[item / width]) * width + item % width] = from[item];
     });
@@ -201,7 +202,8 @@ std::optional<double> decode(const weft::Group& group, const Config& config, DTy
     constexpr int64_t look_every = 16;  // Steps between two looks for the end, each of which waits.
     Decoder decoder(group, config, dtype, prompts, options);
     decoder.read_prompts();
-    int64_t count = 1;
+    int64_t count = 1;  // The new tokens of each sequence. read_prompts() has chosen the first.
+    // One ordinary step lets Weft choose its plans and grow its staging before the capture.
     if (count < options.tokens) {
         decoder.step();
         ++count;

@@ -23,7 +23,8 @@ using weft::TensorView;
 
 class Trainer {
 public:
-    /// Neighbouring ranks, whose links are the fastest, share one copy of the model.
+    /// Neighbouring ranks, whose links are the fastest, share one copy of the model. With 4 ranks and 2
+    /// copies, the tensor groups are {0, 1} and {2, 3}, and the data groups {0, 2} and {1, 3}.
     Trainer(const weft::Group& world, const Config& config, DType dtype, const TrainOptions& options)
         : options_(options),
           world_(world),
@@ -31,8 +32,10 @@ public:
           data_group_(world.split(tensor_group_.rank())),
           stream_(world.device().make_stream()),
           model_(tensor_group_, config, dtype, options.sequence, stream_),
-          state_{make_buffer(DType::f32), make_buffer(DType::f32), make_buffer(DType::f32),
-                 dtype == DType::f32 ? Tensor() : make_buffer(dtype)},
+          state_{.weights = make_buffer(DType::f32),
+                 .first_moments = make_buffer(DType::f32),
+                 .second_moments = make_buffer(DType::f32),
+                 .rounded_weights = dtype == DType::f32 ? Tensor() : make_buffer(dtype)},
           gradients_(make_buffer(DType::f32)) {}
 
     /// Loads the weights, or all the state of an earlier run. Returns the number of steps that are done.
@@ -68,11 +71,13 @@ public:
             weft::Partition::balanced(options_.batch, data_group_.size()).range(data_group_.rank());
         const std::int64_t tokens = sequences.size() * options_.sequence;
         const std::int64_t first = ((step - 1) * options_.batch + sequences.begin) * options_.sequence;
-        const Tensor window = upload(text, {first, first + tokens + 1});
+        const Tensor ids = upload(text, {first, first + tokens + 1});
         const Tensor losses({tokens}, DType::f32, stream_);
 
-        accumulate_gradients(window.rows({0, tokens}), window.rows({1, tokens + 1}), losses);
+        accumulate_gradients(ids.rows({0, tokens}), ids.rows({1, tokens + 1}), losses);
+        // Each copy has the gradient of its own tokens' share of the mean loss.
         data_group_.all_reduce(gradients_, gradients_, stream_);
+        // originals() has a replicated parameter on only one rank of a copy.
         const Tensor squared_norm = sum_of_squares(gradients_.rows(model_.layout().originals()), stream_);
         tensor_group_.all_reduce(squared_norm, squared_norm, stream_);
         adamw_step(state_, gradients_, squared_norm, step, stream_, options_.optimizer);
@@ -105,16 +110,16 @@ private:
         for (std::int64_t place = places.begin; place < places.end; ++place) {
             ids.push_back(text[static_cast<std::size_t>(place) % text.size()]);
         }
-        Tensor window({places.size()}, DType::i64, stream_);
-        weft::copy_from_host(weft::host_view(ids.data(), window.shape()), window, stream_);
-        return window;
+        Tensor uploaded({places.size()}, DType::i64, stream_);
+        weft::copy_from_host(weft::host_view(ids.data(), uploaded.shape()), uploaded, stream_);
+        return uploaded;
     }
 
     /// Leaves in gradients_ what these tokens add to the gradient of the batch's mean loss.
     void accumulate_gradients(const TensorView& ids, const TensorView& targets, const TensorView& losses) {
         const Tensor d_loss({1}, DType::f32, stream_);
         weft::fill(d_loss, share_of_a_token(), stream_);
-        if (ids.size(0) == 0) {  // Otherwise the first micro-batch overwrites the last step's.
+        if (ids.size(0) == 0) {  // Then no backward overwrites the last step's gradients.
             weft::fill(gradients_, 0, stream_);
         }
         const std::int64_t at_once = std::min(options_.micro_batch, options_.batch) * options_.sequence;

@@ -19,7 +19,8 @@ struct Qkv {
     weft::TensorView values{};
 };
 
-/// The rotated keys and the values of earlier tokens, in the cache_type().
+/// The rotated keys and the values of earlier tokens, in the cache_type(), with room for the positions to
+/// come.
 struct KvCache {
     weft::TensorView keys{};
     weft::TensorView values{};
@@ -34,6 +35,7 @@ struct AttentionOptions {
 weft::Tensor make_rotary_table(const std::vector<float>& frequencies, float scale, std::int64_t positions,
                                weft::Stream& stream);
 
+/// bf16 where attention runs on tensor cores, and otherwise f32.
 weft::DType cache_type(const weft::Device& device, weft::DType dtype, std::int64_t head_size);
 
 /// For whole sequences. Rotates the queries and the keys in place, and writes `context`, which is shaped like

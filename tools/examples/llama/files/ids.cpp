@@ -126,7 +126,7 @@ std::vector<Ids> parse_ids(const std::string& text, const std::string& path, std
         return {parse_list(inner, path, vocabulary_size)};
     }
     // The first list has lost its opening bracket with the outer ones, and the last its closing one.
-    const std::string batch = "[" + std::string(inner) + "]";
+    const std::string batch = '[' + std::string(inner) + ']';
     std::vector<Ids> lists;
     for (const std::string_view list : bracketed_lists(batch)) {
         lists.push_back(

@@ -92,11 +92,12 @@ Block::Block(const weft::Group& group, const Config& config, int index, DType dt
 
 /// Side by side in one matrix, so that their GEMMs merge. But a norm of heads needs each to be contiguous.
 Projections Block::make_projections(int64_t tokens, Stream& stream) const {
-    const int64_t keys = qkv_.features(0).size();
-    const int64_t values = keys + qkv_.features(1).size();
-    const int64_t width = values + qkv_.features(2).size();
+    const int64_t keys_begin = qkv_.features(0).size();
+    const int64_t values_begin = keys_begin + qkv_.features(1).size();
+    const int64_t width = values_begin + qkv_.features(2).size();
     Projections made{Tensor({tokens * width}, qkv_.options().dtype, stream)};
-    for (const weft::Range part : {weft::Range{0, keys}, {keys, values}, {values, width}}) {
+    for (const weft::Range part :
+         {weft::Range{0, keys_begin}, {keys_begin, values_begin}, {values_begin, width}}) {
         made.matrices.push_back(
             head_norms_.empty()
                 ? made.memory.reshaped({tokens, width}).columns(part)
@@ -153,9 +154,10 @@ BlockActivations Block::forward(const Batch& batch, const HiddenState& input, co
     saved.qkv = qkv_.forward(input.normed, saved.projected.matrices, stream, options);
     attend_to(batch, saved, stream);
 
-    // Each of these adds its result to the residual stream, and norms the sum.
+    // output_ and mlp_ each reduce over the ranks, add the residual and norm the sum, in one call.
     HiddenState& middle = saved.after_attention;
     options.residual = input.sum;
+    options.quantized_x = nullptr;
     options.norm = middle.normed_for(std::get_if<weft::ParallelMlp>(&mlp_), mlp_norm_, stream);
     saved.output = output_.forward(saved.context, middle.sum, stream, options);
     options.residual = middle.sum;
@@ -166,14 +168,16 @@ BlockActivations Block::forward(const Batch& batch, const HiddenState& input, co
     return saved;
 }
 
+/// Forward in reverse, in place. Each norm adds its gradient to d.sum, which is then the dy of the layer
+/// before it. That layer writes its dx to d.normed. take_norm() gives what a fused norm has saved.
 void Block::backward(BlockActivations& saved, const HiddenState& d, bool is_last, bool accumulate,
                      Stream& stream) {
     const weft::BackwardOptions options{.accumulate = accumulate};
-    const weft::BackwardOptions rejoining{.accumulate = accumulate, .residual_gradient = d.sum};
-    next_norm_.backward(saved.mlp.take_norm(), d.normed, d.sum, stream, is_last ? options : rejoining);
+    const weft::BackwardOptions adding_to_sum{.accumulate = accumulate, .residual_gradient = d.sum};
+    next_norm_.backward(saved.mlp.take_norm(), d.normed, d.sum, stream, is_last ? options : adding_to_sum);
     std::visit([&](auto& mlp) { mlp.backward(std::move(saved.mlp), d.sum, d.normed, stream, options); },
                mlp_);
-    mlp_norm_.backward(saved.output.take_norm(), d.normed, d.sum, stream, rejoining);
+    mlp_norm_.backward(saved.output.take_norm(), d.normed, d.sum, stream, adding_to_sum);
 
     const Tensor d_context(saved.context.shape(), saved.context.dtype(), stream);
     output_.backward(std::move(saved.output), d.sum, d_context, stream, options);

@@ -18,21 +18,25 @@
 
 namespace llama {
 
-/// The tokens of one forward. Without a cache it saves for backward, under sequence parallelism.
+/// The tokens of one forward, which is one of these:
+///   training          No cache. It saves for backward, under sequence parallelism.
+///   a prompt          A cache, which it fills from position 0.
+///   a decoding step   A cache and `positions`, with a `length` of 1.
 struct Batch {
     weft::TensorView ids{};  ///< Sequences of `length`, one after another.
     std::int64_t length = 0;
     /// [layers, keys and values, sequences, capacity, KV heads, head size]. The tokens are added to it.
     weft::TensorView cache{};
-    /// If given, each sequence is one token that continues the cache, as for attend_next().
-    weft::TensorView positions{};
+    weft::TensorView positions{};  ///< As for attend_next().
 };
 
-/// The residual stream, and its norm: what the next layer reads. Both are [own tokens, width].
+/// The residual stream, and its norm: what the next layer reads. Both are [own tokens, width]. A rank owns
+/// its share of the tokens in training, and otherwise all.
 struct HiddenState {
     static HiddenState like(const weft::TensorView& other, weft::Stream& stream);
 
-    /// Has a reduction fill `normed`, and also `fp8` if its reader is given and multiplies in FP8.
+    /// For ForwardOptions::norm, so that a layer also writes `normed`. `reader` is the layer that takes that
+    /// next, or null. If it multiplies in FP8, the norm writes its input to `fp8` too.
     template <class Reader>
     weft::FusedNorm normed_for(const Reader* reader, weft::Norm& norm, weft::Stream& stream) {
         if (reader == nullptr) {
@@ -92,6 +96,8 @@ public:
     std::int64_t key_heads() const { return qkv_.features(1).size() / head_size_; }
     std::int64_t head_size() const { return head_size_; }
 
+    // These two are in loading.cpp.
+
     /// Adds the parameters that live in the caller's memory. The block must not move after that.
     void list_parameters(const Config& config, std::vector<StoredParameter>& stored);
     /// Loads what the checkpoint may not hold as plain tensors of those names: quantised weights, and
@@ -114,7 +120,7 @@ private:
     int index_;
     std::int64_t head_size_;
     AttentionOptions attention_;
-    weft::ColumnParallelLinear qkv_;
+    weft::ColumnParallelLinear qkv_;      // Its weights 0, 1 and 2 are Q, K and V.
     std::vector<weft::Norm> head_norms_;  // Of the queries and of the keys, or none.
     weft::RowParallelLinear output_;
     weft::Norm mlp_norm_;

@@ -88,7 +88,7 @@ Activations Model::forward(const Batch& batch, Stream& stream) {
         const HiddenState& input = saved.blocks.empty() ? saved.embedded : saved.blocks.back().after_mlp;
         const Block* next = &block == &blocks_.back() ? nullptr : &block + 1;
         BlockActivations made = block.forward(batch, input, next, stream, options);
-        if (!trains) {
+        if (!trains) {  // Only the newest block's result is needed.
             saved.blocks.clear();
         }
         saved.blocks.push_back(std::move(made));
@@ -114,6 +114,7 @@ void Model::backward(Activations& saved, const TensorView& targets, const Tensor
     }
     first_norm_.backward(saved.embedding.take_norm(), d.normed, d.sum, stream,
                          {.accumulate = accumulate, .residual_gradient = d.sum});
+    // A tied head has already written to the table's gradient, so the embedding adds to it.
     backward_embedding(std::move(saved.embedding), d.sum, accumulate || is_tied_, stream);
 }
 

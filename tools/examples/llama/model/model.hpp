@@ -37,7 +37,7 @@ public:
 
     /// Both are in the layout(). `gradients` is absent for inference.
     void bind(const weft::TensorView& values, const weft::TensorView& gradients = {});
-    /// Collective over `world`. Binds `values`, and fills them from the checkpoint.
+    /// Collective over `world`. Binds `values`, and fills them from the checkpoint. It is in loading.cpp.
     void load(const weft::Group& world, const Config& config, const weft::TensorView& values,
               weft::Stream& stream);
 
@@ -52,7 +52,7 @@ public:
                   const weft::TensorView& losses, bool accumulate, weft::Stream& stream);
 
 private:
-    std::vector<StoredParameter> stored_parameters(const Config& config);
+    std::vector<StoredParameter> stored_parameters(const Config& config);  // In loading.cpp.
     void backward_embedding(weft::Saved saved, const weft::TensorView& d_sum, bool accumulate,
                             weft::Stream& stream);
 
