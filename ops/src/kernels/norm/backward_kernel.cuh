@@ -15,6 +15,7 @@ struct TeamSums {
     float* data;          ///< [teams, count, stride]
     std::int64_t stride;  ///< The width, in whole packets.
     int count;            ///< None, the weight's, or also the bias's.
+    int packets;          ///< The most that a thread has of one row.
 };
 
 /// A thread's part of the TeamSums while they build up. It keeps to the same columns, so they need no
@@ -23,12 +24,12 @@ template <class T>
 class RunningSums {
 public:
     /// Of a thread, in floats. The padding spreads a warp's accesses over the banks.
-    static constexpr __host__ __device__ int shared_size(int count) {
-        return RowTeam<T>::holds_rows ? count * RowTeam<T>::held * packet_size + 4 : 0;
+    static constexpr __host__ __device__ int shared_size(const TeamSums& sums) {
+        return RowTeam<T>::holds_rows ? sums.count * sums.packets * packet_size + 4 : 0;
     }
 
     __device__ __forceinline__ RunningSums(const RowTeam<T>& team, const TeamSums& sums, float* shared)
-        : team_(team), sums_(sums), shared_(shared + threadIdx.x * shared_size(sums.count)) {
+        : team_(team), sums_(sums), shared_(shared + threadIdx.x * shared_size(sums)) {
         for_each_sum([&](int sum, int k, PacketPosition at) { write(running(sum, k, at), {}); });
     }
 
@@ -69,8 +70,7 @@ private:
     }
 
     __device__ __forceinline__ float* running(int sum, int k, PacketPosition at) const {
-        return RowTeam<T>::holds_rows ? shared_ + (sum * RowTeam<T>::held + k) * packet_size
-                                      : result(sum, at);
+        return RowTeam<T>::holds_rows ? shared_ + (sum * sums_.packets + k) * packet_size : result(sum, at);
     }
 
     const RowTeam<T>& team_;

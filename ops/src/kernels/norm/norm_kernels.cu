@@ -140,13 +140,14 @@ public:
 
         TeamSums sums{.data = nullptr,
                       .stride = ceil_div(job.columns, packet_size) * packet_size,
-                      .count = static_cast<int>(gradients.size(0))};
+                      .count = static_cast<int>(gradients.size(0)),
+                      .packets = static_cast<int>(ceil_div(job.columns, teams.size.threads * packet_size))};
         const Tensor partials({blocks * teams.per_block, sums.per_team()}, DType::f32, stream);
         sums.data = static_cast<float*>(partials.data());
         const auto kernel_for = [&](bool may_hold_rows) {
             return visit_team_type(
                 job.x.dtype, job.d_normed.dtype, job.columns, may_hold_rows, [&](auto type) {
-                    const std::size_t floats = RunningSums<decltype(type)>::shared_size(sums.count);
+                    const std::size_t floats = RunningSums<decltype(type)>::shared_size(sums);
                     return std::pair(&norm_backward_kernel<decltype(type)>,
                                      teams.block().x * floats * sizeof(float));
                 });
