@@ -19,9 +19,9 @@ constexpr int band_rows = warp_size / lanes_per_row;        // A warp's packets 
 constexpr int slice_columns = lanes_per_row * packet_size;  // over one slice of the columns.
 constexpr int most_slices = 8;                              // What the registers hold.
 
-constexpr int block_threads = 256;
+constexpr int assigning_threads = 256;
 constexpr int warp_bands = 4;  // Of x.
-constexpr int block_rows = block_threads / warp_size * warp_bands * band_rows;
+constexpr int block_rows = assigning_threads / warp_size * warp_bands * band_rows;
 constexpr int step_bands = 4;  // Of centres, scored at once.
 constexpr int tile_bands = 8;  // Of centres, in one stage of shared memory.
 constexpr int tile_centers = tile_bands * band_rows;
@@ -117,7 +117,7 @@ __device__ __forceinline__ void score_step(const uint4 (&rows)[warp_bands][Slice
 }
 
 template <class T, int Slices>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(assigning_threads)
     assign_kernel(MatrixRef x, PacketGrid size, const uint4* arranged, int clusters, AssignmentsRef output) {
     extern __shared__ uint4 staged[];  // [stages][tile_packets]
     constexpr int packets = tile_packets(Slices);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(block_threads)
             const uint4* source = arranged + std::int64_t{tile} * packets + threadIdx.x;
             uint4* destination = staged + tile % stages * packets + threadIdx.x;
 #pragma unroll
-            for (int packet = 0; packet < packets; packet += block_threads) {
+            for (int packet = 0; packet < packets; packet += assigning_threads) {
                 __pipeline_memcpy_async(destination + packet, source + packet, sizeof(uint4));
             }
         }
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(block_threads)
     }
 
     const std::int64_t first_band =
-        (std::int64_t{blockIdx.x} * block_threads + threadIdx.x) / warp_size * warp_bands;
+        (std::int64_t{blockIdx.x} * assigning_threads + threadIdx.x) / warp_size * warp_bands;
     uint4 rows[warp_bands][Slices];
 #pragma unroll
     for (int band = 0; band < warp_bands; ++band) {
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(block_threads)
 
 template <int Slices>
 void launch_assign(const TensorView& x, const TensorView& centers, const Assignments& best, Stream& stream) {
-    static_assert(tile_packets(Slices) % block_threads == 0);
+    static_assert(tile_packets(Slices) % assigning_threads == 0);
     const std::int64_t packets = ceil_div(centers.size(0), tile_centers) * tile_packets(Slices);
     const Buffer arranged(packets * std::int64_t{sizeof(uint4)}, stream);
     launch_checked("k-means: arranging the centres", packets, stream, arrange_centers_kernel,
@@ -191,7 +191,7 @@ void launch_assign(const TensorView& x, const TensorView& centers, const Assignm
     const CurrentGpu current(stream.device());
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
                "k-means: reserving shared memory", stream.device());
-    kernel<<<static_cast<unsigned>(ceil_div(x.size(0), block_rows)), block_threads, shared_bytes,
+    kernel<<<static_cast<unsigned>(ceil_div(x.size(0), block_rows)), assigning_threads, shared_bytes,
              cuda_handle(stream)>>>(MatrixRef(x), PacketGrid{x.size(0), x.size(1)},
                                     static_cast<const uint4*>(arranged.data()),
                                     static_cast<int>(centers.size(0)), AssignmentsRef(best));

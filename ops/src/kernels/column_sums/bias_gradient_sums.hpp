@@ -17,7 +17,8 @@ struct PartialBiasGradients {
     MatrixRef gate;
 };
 
-/// As column_sums(), for the f32 partial sums that a kernel has left. A few hundred rows take one launch.
+/// Sums each column of the f32 partial sums that a kernel has left, in an order that follows from their
+/// shape. A few hundred rows take one launch.
 void add_up_partials(const TensorView& partials, const TensorView& sums, Stream& stream);
 
 /// Owns the partial sums of one gradient launch, and adds them up after it.

@@ -98,16 +98,18 @@ private:
         int prefetched = params.layout.prefetched_steps;
 #pragma unroll 1
         while (const Work work = scheduler.next()) {
-            // Claiming and posting take this thread about a step each. Spread out like this, and apart from
-            // the start of the next Work, they let no stage run empty.
-            const int claims_at = min(work.steps - 1, 6);
-            const int posts_at = min(work.steps - 1, 3);
+            // Claiming the next Work and posting it each take this thread about as long as a step. They come
+            // a few steps before the end, and a few apart, so that no stage runs empty. The MainLoop must
+            // call after_step() from the elected lane after each of the Work's steps, of which there is at
+            // least one.
+            const int left_at_claim = min(work.steps - 1, 6);
+            const int left_at_post = min(work.steps - 1, 3);
             int steps_left = work.steps;
             const auto after_step = [&] {
-                if (--steps_left == claims_at) {
+                if (--steps_left == left_at_claim) {
                     scheduler.claim();
                 }
-                if (steps_left == posts_at) {
+                if (steps_left == left_at_post) {
                     scheduler.post();
                 }
             };

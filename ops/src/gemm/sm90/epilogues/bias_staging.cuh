@@ -53,7 +53,8 @@ struct StagedBias {
     Barrier empty;
 };
 
-/// A math warp's use of a StagedBias. For each Work it calls these in turn.
+/// A math warp's use of a StagedBias. For each Work it calls fetch(), then publish() once or more, and then
+/// add_to_sums().
 class BiasAdder {
 public:
     __device__ __forceinline__ explicit BiasAdder(StagedBias& staged) : staged_(staged) {}

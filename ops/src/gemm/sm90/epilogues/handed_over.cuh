@@ -12,7 +12,8 @@
 
 namespace weft::detail::sm90 {
 
-/// It leaves the math warps what a wide tile of 16-bit operands needs.
+/// The registers of a thread of the loader or the epilogue warps. The math warps get the rest, which suits a
+/// wide tile of 16-bit operands.
 constexpr int usual_epilogue_registers = 120;
 
 using PanelSweep = Sweep<block_rows, panel_columns, epilogue_warps>;
