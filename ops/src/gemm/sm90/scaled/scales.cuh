@@ -127,13 +127,13 @@ public:
     __device__ __forceinline__ void scale_columns(std::array<float, Panels * panel_columns / 2>& sums) const {
 #pragma unroll
         for (int box = 0; box < boxes; ++box) {
-            const std::array own{widen_scale(of_columns_[box][0], dtype_),
-                                 widen_scale(of_columns_[box][1], dtype_)};
+            const std::array<float, 2> own{widen_scale(of_columns_[box][0], dtype_),
+                                           widen_scale(of_columns_[box][1], dtype_)};
 #pragma unroll
             for (int i = 0; i < sums_per_box; i += 4) {
                 const int holder = i + static_cast<int>(threadIdx.x % 4);
-                const std::array pair{__shfl_sync(whole_warp, own[0], holder),
-                                      __shfl_sync(whole_warp, own[1], holder)};
+                const std::array<float, 2> pair{__shfl_sync(whole_warp, own[0], holder),
+                                                __shfl_sync(whole_warp, own[1], holder)};
 #pragma unroll
                 for (int j = 0; j < 4; ++j) {
                     sums[box * sums_per_box + i + j] *= pair[j % 2];
