@@ -139,7 +139,7 @@ stage_fetched() {
     env -u CUDAARCHS cmake -S . -B "$scratch/plain" --log-level=WARNING -DWEFT_CUDA=ON -DWEFT_BUILD_TOOLS=OFF \
         -DWEFT_BUILD_TESTS=OFF -G "Unix Makefiles"
     [[ $(machine_codes "$scratch/plain") == "$expected" ]] || die "a plain build has other architectures"
-    make -s -C "$scratch/plain/runtime" src/cuda/device_kernels.o
+    make -s -C "$scratch/plain/runtime" kernels_0.o
 }
 
 for stage in "${stages[@]}"; do
