@@ -43,6 +43,14 @@ struct Slices {
 /// The floats that a block keeps of each panel of its tile, between slices. The sweep's last step overhangs.
 constexpr int totals_per_panel = (block_rows + 4) * panel_columns;
 
+/// The depth in k of a step with quantised operands.
+constexpr int quantized_step = 128;
+
+/// The inputs that share a scale, or 0 if all do.
+constexpr std::int64_t scaled_run(const WeightFormat& format, std::int64_t k) {
+    return format.block_in >= k ? 0 : format.block_in;
+}
+
 /// The scales of FP8 operands. A step has one for each row of input, and one for each box of weights.
 struct TileScales {
     MatrixRef input{};                            ///< f32 [rows, steps]. Its strides may be 0.

@@ -62,8 +62,7 @@ struct RowBatch {
         const int column = batch * row_batch_columns<Logit> +
                            static_cast<int>(threadIdx.x) * (row_batch_columns<Logit> / elementwise_threads);
         if (token < job.rows.tokens && column < job.columns) {
-            asm volatile(
-                "prefetch.global.L2 [%0];" ::"l"(Access::address(job.logits, {token, column, packet_size})));
+            prefetch_line(Access::address(job.logits, {token, column, packet_size}));
         }
     }
 

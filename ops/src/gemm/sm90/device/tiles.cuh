@@ -37,6 +37,11 @@ struct Work {
     bool shares_b = false;  ///< With the other block of the pair.
 };
 
+/// Where one of a Work's boxes of b is, counting through its panels.
+__device__ __forceinline__ Axis::Place box_of(const PersistentParams& params, const Work& work, int box) {
+    return params.source.locate_box(work.first_panel + box / boxes_per_panel, box % boxes_per_panel);
+}
+
 /// Up to 128 rows of one panel: what an epilogue takes at a time.
 struct Piece {
     Axis::Place rows;

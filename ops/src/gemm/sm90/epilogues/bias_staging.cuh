@@ -64,8 +64,7 @@ public:
         const int box = __shfl_sync(whole_warp, static_cast<int>(first_math_row()) / 16, 0);
         if (box < StagedBias::boxes) {
             const OutputRow& outputs = params.outputs[params.source.axes.m.locate(work.row_unit).tile];
-            const Axis::Place columns =
-                params.source.locate_box(work.first_panel + box / boxes_per_panel, box % boxes_per_panel);
+            const Axis::Place columns = box_of(params, work, box);
             fetched_.load(outputs[columns.tile].bias, work.group, columns);
             has_fetched_ = true;
         }

@@ -8,8 +8,6 @@
 namespace weft::detail::sm90 {
 namespace {
 
-constexpr int scaled_step = 2 * box_size;
-
 bool is_fp8_in_rows(const Operand& operand, bool is_weight) {
     return operand.blocks && operand.blocks->format.type == WeightType::fp8 &&
            operand.blocks->is_transposed == is_weight && operand.values.stride(1) == 1 &&
@@ -17,13 +15,12 @@ bool is_fp8_in_rows(const Operand& operand, bool is_weight) {
 }
 
 bool spans_k(const Operand& operand) {
-    const std::int64_t run = operand.blocks->format.block_in;
-    return run == 0 || run >= operand.values.size(1);
+    return scaled_run(operand.blocks->format, operand.values.size(1)) == 0;
 }
 
 /// Whether a step has one scale along k, and the kernel can reach them with 32-bit offsets.
 bool has_step_scales(const Operand& operand) {
-    return (spans_k(operand) || operand.blocks->format.block_in == scaled_step) &&
+    return (spans_k(operand) || operand.blocks->format.block_in == quantized_step) &&
            extent_in_bytes(operand.scale) <= INT32_MAX;
 }
 
@@ -37,7 +34,7 @@ bool has_box_scales(const Operand& weight) {
 /// more.
 bool has_outer_scales(const GemmProblem& problem) {
     const Operand& weight = problem.b.front();
-    return problem.k() > scaled_step && spans_k(problem.a.front()) && spans_k(weight) &&
+    return problem.k() > quantized_step && spans_k(problem.a.front()) && spans_k(weight) &&
            weight.blocks->format.block_out <= 1;
 }
 

@@ -34,10 +34,6 @@ private:
     bool has_lower_;
 };
 
-__device__ __forceinline__ Axis::Place box_of(const PersistentParams& params, const Work& work, int box) {
-    return params.source.locate_box(work.first_panel + box / boxes_per_panel, box % boxes_per_panel);
-}
-
 /// Those of one panel and one step.
 struct PanelScales {
     __device__ __forceinline__ float of_sum(int index) const {

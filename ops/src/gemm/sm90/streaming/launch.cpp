@@ -19,11 +19,6 @@ bool are_scaled_alike(const GroupedOperand& first, const GroupedOperand& second)
            first.zero_points.first.column_stride == second.zero_points.first.column_stride;
 }
 
-/// The inputs that share a scale, or 0 if all do.
-std::int64_t scaled_run(const WeightFormat& format, std::int64_t k) {
-    return format.block_in >= k ? 0 : format.block_in;
-}
-
 ByteStack input_stack(const StreamedProduct& product) {
     const GroupedOperand& input = product.input;
     return byte_stack(input.values, 1, input.stored_rows, product.k);

@@ -38,7 +38,6 @@ constexpr int tallest_fp8_tile = 176;  ///< It needs two sets of accumulators.
 /// Scales reach the math warps through two windows in shared memory. A slot of a window serves a step, or a
 /// quarter of one.
 constexpr int window_slots = 8;
-constexpr int quantized_step = 128;
 constexpr int chunks_per_step = 4;
 constexpr int finest_scale_block = quantized_step / chunks_per_step;
 constexpr int slots_per_step(StreamingLoop loop) {
